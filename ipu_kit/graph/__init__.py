@@ -1,0 +1,1 @@
+"""The scoped ONNX graph, and the passes that turn it into one that PopART accepts."""

@@ -1,0 +1,73 @@
+"""Finds the Poplar SDK's Python modules.
+
+Real `popart` refuses to load after `onnx`, so importing this module loads it. `ipu_kit/__init__.py` imports
+this module first, which puts it ahead of every `import onnx` in the package.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from dataclasses import dataclass
+from types import ModuleType
+
+# PyPI has unrelated packages under these names. Only the SDK's own have these attributes.
+_MARKS = {
+    "popart": ("DeviceManager", "SessionOptions", "TrainingSession"),
+    "poptorch": ("Options", "inferenceModel", "trainingModel"),
+    "popdist": ("getNumInstances", "getInstanceIndex"),
+}
+_ENABLE_SDK = "Source the Poplar SDK's `enable` script before starting Python."
+
+
+@dataclass(frozen=True)
+class SdkModule:
+    """One of the SDK's modules, or why it cannot be used.
+
+    `status` is "found", "missing", "unrelated", "import_order" or "broken".
+    """
+
+    status: str
+    module: ModuleType | None = None
+    reason: str = ""
+    fix: str = ""
+
+
+_failed_imports: dict[str, SdkModule] = {}
+
+
+def find(name: str) -> SdkModule:
+    """Look for `popart`, `poptorch` or `popdist`."""
+    module = sys.modules.get(name)
+    if module is None:
+        if importlib.util.find_spec(name) is None:
+            reason = f"the Poplar SDK's `{name}` module is not installed"
+            return SdkModule("missing", None, reason, _ENABLE_SDK)
+        if name in _failed_imports:
+            return _failed_imports[name]
+        after_onnx = "onnx" in sys.modules
+        try:
+            module = importlib.import_module(name)
+        except Exception as error:  # A native library can fail in any way, and must not stop `import ipu_kit`.
+            return _failed_imports.setdefault(name, _diagnose(name, error, after_onnx))
+    if not all(hasattr(module, mark) for mark in _MARKS[name]):
+        return SdkModule(
+            "unrelated",
+            reason=f"the installed `{name}` is an unrelated package, not the Poplar SDK's",
+            fix=f"Run `pip uninstall {name}`. The real one comes with the SDK and is not on PyPI.",
+        )
+    return SdkModule("found", module)
+
+
+def _diagnose(name: str, error: Exception, after_onnx: bool) -> SdkModule:
+    if name == "popart" and after_onnx and "onnx" in str(error).lower():
+        return SdkModule(
+            "import_order",
+            reason="`popart` cannot be loaded, because `onnx` was imported before it",
+            fix="Put `import ipu_kit` above every import that brings in onnx.",
+        )
+    return SdkModule("broken", None, f"`import {name}` failed ({type(error).__name__}: {error})", _ENABLE_SDK)
+
+
+find("popart")

@@ -1,0 +1,43 @@
+"""PopART 3.4's operator, API and option tables. `data/README.md` says where they come from."""
+
+from __future__ import annotations
+
+import json
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+ONNX_DOMAIN = "ai.onnx"
+GRAPHCORE_DOMAIN = "ai.graphcore"
+NEWEST_OPSET = 11
+
+
+@lru_cache(maxsize=None)
+def _table(name: str) -> dict[str, Any]:
+    return json.loads((Path(__file__).parent / "data" / f"{name}.json").read_text(encoding="utf-8"))
+
+
+def popart_api() -> dict[str, Any]:
+    """Signatures, enums and option defaults of the `popart` module."""
+    return _table("popart-api")
+
+
+def popart_ops() -> dict[str, Any]:
+    """Versions, gradients and limits of the operators that PopART runs."""
+    return _table("popart-ops")
+
+
+def paddle_options() -> dict[str, Any]:
+    """Paddle's names for PopART's session options."""
+    return _table("paddle-options")
+
+
+def operator(op: str, domain: str = "") -> dict[str, Any] | None:
+    """One operator's entry, or None if PopART does not have it."""
+    return popart_ops()["ops"].get(domain or ONNX_DOMAIN, {}).get(op)
+
+
+def reserved_prefixes() -> tuple[str, ...]:
+    """Strings that PopART keeps for the names of its own tensors."""
+    functions = popart_api()["functions"]
+    return tuple(entry["returns"] for name, entry in functions.items() if name.startswith("reserved"))
