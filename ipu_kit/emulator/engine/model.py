@@ -1,0 +1,110 @@
+"""The static graph that the engine runs, and what goes into and comes out of a run."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Callable
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import torch
+
+GRADIENT_PREFIX = "Gradient___"
+
+Progress = Callable[[int, int], None]
+"""Called with the units of work done and their total."""
+
+GradientObserver = Callable[[str, "torch.Tensor"], None]
+"""Called with a tensor's name and its loss-scaled gradient, of one micro-batch or of several stacked."""
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> TensorType:
+        return cls(array.dtype, tuple(array.shape))
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.kind == "f"
+
+    @property
+    def is_half(self) -> bool:
+        return self.dtype == np.float16
+
+
+@dataclass(eq=False)
+class Node:
+    """One operator. An omitted input or output is the empty string."""
+
+    op: str
+    domain: str  # "ai.onnx", "ai.graphcore" or a custom operator's
+    opset: int  # the version of `domain` that the model imports
+    name: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: dict[str, Any]  # int, float, str, np.ndarray or a list; includes `__ipu_number` and its kin
+    index: int = 0  # position in the ONNX graph
+
+    def __str__(self) -> str:
+        return f"{self.op} '{self.name or next(filter(None, self.outputs), '')}'"
+
+
+@dataclass(frozen=True)
+class GraphOptions:
+    """The session options and patterns that the engine obeys, with PopART's defaults."""
+
+    constant_weights: bool = True  # read in inference only
+    strict_op_versions: bool = True
+    narrow_constants: bool = True  # enableSupportedDataTypeCasting
+    stochastic_rounding: bool = False
+    floating_point_checks: bool = False
+    prune: bool = True  # enablePrune
+    disabled_patterns: frozenset[str] = frozenset()
+
+
+@dataclass(eq=False)
+class Graph:
+    """A model after constant folding and pruning. Every shape is one micro-batch's on one replica."""
+
+    nodes: list[Node]  # in program order
+    types: dict[str, TensorType]  # every surviving tensor, and `Gradient___t` for each t that has a gradient
+    streams: tuple[str, ...]  # the inputs that the host must feed
+    unused_streams: tuple[str, ...]  # inputs of the model that nothing reads
+    constants: dict[str, np.ndarray]
+    variables: dict[str, np.ndarray]  # initial values, read-only
+    trained: tuple[str, ...]  # the variables that get a gradient
+    statistics: tuple[str, ...]  # the variables that BatchNormalization updates
+    differentiated: frozenset[str]  # the forward tensors that get a gradient
+    anchors: tuple[str, ...]
+    loss: str | None  # None in inference
+    random: bool  # has a random operator, or rounds stochastically
+    options: GraphOptions
+
+    @property
+    def training(self) -> bool:
+        return self.loss is not None
+
+
+@dataclass
+class GroupResult:
+    """What one replica computed over a group of micro-batches."""
+
+    # Shape [micro-batches, *tensor], in the tensor's own dtype. May alias an input or a variable: copy it out.
+    anchors: dict[str, np.ndarray] = field(default_factory=dict)
+    # For each trained variable, the float32 sum over the group, loss scale included. Each is contiguous,
+    # shares no memory with another, and is the caller's to overwrite.
+    gradients: dict[str, torch.Tensor] = field(default_factory=dict)
