@@ -1,0 +1,1 @@
+"""Optimizer state in other frameworks' terms. Each module has `write(state, exchange)` and its inverse."""

@@ -1,0 +1,60 @@
+"""`StateSettings`: the options of a strategy that bear on the optimizer and its state."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ipu_kit.errors import ConfigError
+from ipu_kit.optim.spec import OptimizerSpec
+
+_STRATEGY_OPTIONS = (
+    "loss_scaling",
+    "accum_type",
+    "accl1_type",
+    "accl2_type",
+    "accl3_type",
+    "max_grad_norm",
+    "max_weight_norm",
+    "use_no_bias_optimizer",
+)
+_MEAN_STRATEGY = "meanAccumulationAndReplicationReductionStrategy"
+
+
+@dataclass(frozen=True)
+class StateSettings:
+    loss_scaling: float | str = 1.0  # or "auto"
+    accum_type: str | None = None  # "FLOAT" or "FLOAT16"; None is FLOAT
+    accl1_type: str | None = None
+    accl2_type: str | None = None
+    accl3_type: str | None = None
+    max_grad_norm: float | None = None
+    max_weight_norm: float | None = None
+    use_no_bias_optimizer: bool = False
+    # How many micro-batch gradients reach the update as a sum, to be divided there. 1 with a running mean.
+    summed_gradients: int = 1
+    # PopTorch's use_combined_accum. It changes only the "poptorch" format: sessions keep a separate velocity.
+    combined_velocity: bool = False
+
+    @classmethod
+    def from_strategy(cls, strategy: Any) -> StateSettings:
+        options = {name: getattr(strategy, name) for name in _STRATEGY_OPTIONS}
+        is_running = str(strategy.popart_options.get(_MEAN_STRATEGY)).endswith("Running")
+        summed = 1 if is_running else strategy.accumulation_factor * strategy.replicated_graph_count
+        return cls(summed_gradients=summed, **{k: v for k, v in options.items() if v is not None})
+
+    @property
+    def fixed_loss_scale(self) -> float:
+        """The scale given to PopART. Automatic scaling multiplies it by a factor of its own."""
+        return 1.0 if isinstance(self.loss_scaling, str) else float(self.loss_scaling)
+
+    def merged_with(self, spec: OptimizerSpec) -> StateSettings:
+        """These settings, with those that a poptorch.optim optimizer carries itself."""
+        for name, theirs in spec.own_settings.items():
+            ours = getattr(self, name)
+            if ours not in (theirs, getattr(StateSettings, name)):
+                raise ConfigError(
+                    f"The strategy has {name}={ours!r} but the poptorch optimizer has {theirs!r}. "
+                    "Set it in one place."
+                )
+        return replace(self, **spec.own_settings) if spec.own_settings else self
