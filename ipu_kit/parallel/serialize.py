@@ -1,0 +1,105 @@
+"""The pass behind the `serialize` setting: matmuls and embeddings that run in parts, one after another."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ipu_kit.errors import Problem
+from ipu_kit.graph.ir import Graph, Node
+from ipu_kit.graph.relayout import state_name, unused_settings, weight_behind
+from ipu_kit.parallel.mesh import Mesh
+from ipu_kit.parallel.propagation import propagate
+from ipu_kit.parallel.splitting import split_graph
+from ipu_kit.parallel.spmd import WHOLE
+
+
+def serialize_ops(graph: Graph) -> Graph:
+    """PopART serialises the matmuls. A table is cut into blocks of rows, as if sharded over one IPU."""
+    asking = [node for node in graph.nodes if node.settings.get("serialize")]
+    if not asking:
+        return graph
+    result, producers = graph.copy(), graph.producers()
+    lookups = {node: table for node in asking if (table := _table_of(graph, producers, node))}
+    matmuls = [node for node in asking if _multiplies_weight(graph, producers, node)]
+    result.problems += unused_settings(graph, "serialize", {*lookups, *matmuls}, "linear layer or embedding")
+    tables = _block_counts(graph, lookups, result.problems)
+
+    marked = {node: _mark(graph, producers, node, tables, result.problems) for node in matmuls}
+    result.nodes = [marked.get(node, node) for node in graph.nodes]
+    for count in sorted(set(tables.values()) - {1}):
+        mesh = Mesh((count,), on_one_ipu=True)
+        pins = {table: (0 if n == count else WHOLE, WHOLE) for table, n in tables.items() if n >= count}
+        result = split_graph(result, mesh, propagate(result, mesh, pins, pipelined=False))
+    return result
+
+
+def _table_of(graph: Graph, producers: Mapping[str, Node], node: Node) -> str:
+    found = node.op == "Gather" and weight_behind(graph, producers, node.inputs[0])
+    return found[0] if found and not found[1] and node.attrs.get("axis", 0) % 2 == 0 else ""
+
+
+def _multiplies_weight(graph: Graph, producers: Mapping[str, Node], node: Node) -> bool:
+    return node.op in ("Gemm", "MatMul") and any(weight_behind(graph, producers, x) for x in node.inputs[:2])
+
+
+def _block_counts(graph: Graph, lookups: Mapping[Node, str], problems: list[Problem]) -> dict[str, int]:
+    counts: dict[str, int] = {}
+    for node, table in lookups.items():
+        count = min(node.settings["serialize"]["factor"], graph.types[table].shape[0])
+        if counts.setdefault(table, count) != count:
+            problems.append(_tied_factors(graph, node, table, counts[table]))
+    return counts
+
+
+def _mark(
+    graph: Graph,
+    producers: Mapping[str, Node],
+    node: Node,
+    tables: Mapping[str, int],
+    problems: list[Problem],
+) -> Node:
+    """The matmul with PopART's attributes for serialisation."""
+    factor, mode = node.settings["serialize"]["factor"], node.settings["serialize"]["mode"]
+    table, transposed = weight_behind(graph, producers, node.inputs[1]) or ("", False)
+    if (
+        mode == "output_channels"
+        and tables.get(table, 1) > 1
+        and transposed != bool(node.attrs.get("transB"))
+    ):
+        # A tied head is already cut this way, by the blocks of its table.
+        if factor != tables[table]:
+            problems.append(_tied_factors(graph, node, table, tables[table]))
+        return node
+    size = _dimensions(graph, node)[mode]
+    if size % factor:
+        divisors = [n for n in range(2, size + 1) if size % n == 0]
+        nearest = sorted(sorted(divisors, key=lambda n: abs(n - factor))[:4])
+        fix = (
+            f"Use a factor that does, such as {', '.join(map(str, nearest))}."
+            if nearest
+            else "Use another mode."
+        )
+        message = f"The `serialize` factor {factor} does not divide this matmul's {mode}, {size}."
+        problems.append(node.problem("config", message, fix))
+        return node
+    # Partial sums of a split reduction would otherwise be added in fp16.
+    attrs = {"mode": mode, "factor": factor, "precision": int(mode == "reducing_dim")}
+    return replace(node, attrs={**node.attrs, **{f"__serialize_matmul_{key}": attrs[key] for key in attrs}})
+
+
+def _dimensions(graph: Graph, node: Node) -> dict[str, int]:
+    """The sizes that PopART's three modes cut, in `[input_channels, reducing_dim] @ [.., output_channels]`."""
+    left, right = (graph.types[name].shape for name in node.inputs[:2])
+    left = left[::-1] if node.attrs.get("transA") else left
+    right = right[::-1] if node.attrs.get("transB") else right
+    return {
+        "input_channels": left[-2] if len(left) > 1 else 1,
+        "reducing_dim": left[-1],
+        "output_channels": right[-1] if len(right) > 1 else 1,
+    }
+
+
+def _tied_factors(graph: Graph, node: Node, table: str, count: int) -> Problem:
+    message = f"The tied weight {state_name(graph, table)!r} is serialised in {count} parts in another scope."
+    return node.problem("config", message, f"Use the factor {count} here too.")

@@ -1,0 +1,93 @@
+"""The pass behind the `quantize` setting: replaces the weights of matmuls by integers and scales."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from ipu_kit.errors import Problem
+from ipu_kit.graph.emitter import Emitter
+from ipu_kit.graph.ir import Graph, Node, Weight
+from ipu_kit.graph.prune import reads
+from ipu_kit.graph.relayout import relayout, state_name, unused_settings, weight_behind
+from ipu_kit.quant.layout import Quantized
+
+
+def quantize_weights(graph: Graph) -> Graph:
+    """Every reader of a quantised weight, a tied embedding too, dequantises it just before use."""
+    asking = [node for node in graph.nodes if node.settings.get("quantize")]
+    if not asking:
+        return graph
+    emitter = Emitter(graph)
+    result = emitter.graph
+    if graph.training:
+        fix = "Train with float weights, and set `quantize` in the strategy that you build for inference."
+        problem = asking[0].problem(
+            "config", "Quantised weights are for inference: they cannot be trained.", fix
+        )
+        return replace(graph.copy(), problems=[*graph.problems, problem])
+
+    chosen = _choose(graph, asking, result.problems)
+    layouts = {tensor: _store(result, layout) for tensor, layout in chosen.items()}
+    relayout(result, layouts)
+    for node in graph.nodes:
+        floats = {name: layouts[name].emit(emitter.at(node)) for name in node.inputs if name in layouts}
+        emitter.keep(replace(node, inputs=tuple(floats.get(name, name) for name in node.inputs)))
+    return emitter.finish()
+
+
+def _choose(graph: Graph, asking: list[Node], problems: list[Problem]) -> dict[str, Quantized]:
+    producers, consumers = graph.producers(), graph.consumers()
+    # Outputs and subgraphs refer to a weight by its name, so they cannot be pointed at a dequantised copy.
+    by_name = {port.tensor for port in graph.outputs}
+    by_name.update(name for node in graph.nodes for name in reads(node) if name not in node.inputs)
+    found = {node: layout for node in asking if (layout := _layout_for(graph, producers, node))}
+    problems += unused_settings(graph, "quantize", found, "matmul with a weight matrix")
+    chosen = {}
+    for tensor, node in {layout.tensor: node for node, layout in reversed(found.items())}.items():
+        value, setting = graph.weights[tensor].value, node.settings["quantize"]
+        other = next((n for n in consumers[tensor] if n.settings.get("quantize", setting) != setting), None)
+        if other is not None:
+            reason = f"{str(other.scope)!r} shares it and has another `quantize` setting"
+            fix = "Give both scopes the same setting."
+        elif tensor in by_name:
+            reason, fix = "an output or a subgraph holds it", "Set `quantize: false` on this scope."
+        elif value is not None and not np.isfinite(value).all():
+            reason, fix = "it holds NaN or infinity", "Repair it, or set `quantize: false` on this scope."
+        else:
+            chosen[tensor] = found[node]
+            continue
+        problems.append(
+            node.problem("config", f"{state_name(graph, tensor)!r} cannot be quantised: {reason}.", fix)
+        )
+    return chosen
+
+
+def _layout_for(graph: Graph, producers: Mapping[str, Node], node: Node) -> Quantized | None:
+    """The layout for a matmul's weight, with its groups along the axis that the matmul sums over."""
+    if node.op not in ("Gemm", "MatMul"):
+        return None
+    for index, flipped in ((1, bool(node.attrs.get("transB"))), (0, not node.attrs.get("transA"))):
+        found = weight_behind(graph, producers, node.inputs[index])
+        if found:
+            (tensor, transposed), setting = found, node.settings["quantize"]
+            return Quantized(
+                tensor, graph.types[tensor], transposed != flipped, setting["bits"], setting["group_size"]
+            )
+    return None
+
+
+def _store(graph: Graph, layout: Quantized) -> Quantized:
+    """Put the layout's initializers in place of the float one, and measure the error."""
+    value = graph.weights.pop(layout.tensor).value
+    parts = {} if value is None else layout.split(value)
+    graph.types.update(layout.types)
+    graph.weights.update({name: Weight(parts.get(name), trainable=False) for name in layout.tensors})
+    if value is None:
+        return layout
+    exact = value.astype(np.float64)
+    return replace(
+        layout, norms=(float(np.linalg.norm(exact - layout.join(parts))), float(np.linalg.norm(exact)))
+    )
