@@ -1,0 +1,112 @@
+"""What commands print, where it goes, and the code that they exit with."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import dataclass
+from typing import Any, Callable, NoReturn
+
+import click
+
+from ipu_kit.errors import ConfigError, IpuKitError, MachineFault
+from ipu_kit.job.signals import Stopped
+
+FAILED, BAD_USAGE, REQUEUE = 1, 2, 75
+_EXIT_CODES = (((ConfigError, click.UsageError), BAD_USAGE), ((MachineFault, Stopped), REQUEUE))
+_STDOUT, _STDERR = 1, 2
+
+
+@dataclass(frozen=True)
+class Report:
+    """A command's result: `data` for --json, and for people either text or a function that prints."""
+
+    data: dict[str, Any]
+    text: str | Callable[[], None]
+    exit_code: int = 0
+
+
+def finish(report: Report, as_json: bool) -> NoReturn:
+    if not _speaks_for_the_job():
+        pass
+    elif as_json:
+        click.echo(json.dumps({"ok": report.exit_code == 0, **report.data}, default=str))
+        atexit.register(os.dup2, _STDERR, _STDOUT)  # Exit handlers and C buffers may still print.
+    elif callable(report.text):
+        report.text()
+    elif report.text:
+        click.echo(report.text)
+    sys.exit(report.exit_code)
+
+
+def fail(error: BaseException, as_json: bool) -> NoReturn:
+    message = _describe(error)
+    click.echo(f"{'stopped' if isinstance(error, Stopped) else 'error'}: {message}", err=True)
+    data = {
+        **(error.report if isinstance(error, Stopped) else {}),
+        "error": {"type": type(error).__name__, "message": message},
+        "problems": [problem.to_dict() for problem in getattr(error, "problems", ())],
+    }
+    code = next((code for kinds, code in _EXIT_CODES if isinstance(error, kinds)), FAILED)
+    finish(Report(data, "", code), as_json)
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, click.ClickException):
+        return error.format_message()
+    if isinstance(error, (IpuKitError, OSError)):
+        return str(error)
+    return f"unexpected {type(error).__name__}: {error} (--traceback shows where it arose)"
+
+
+def _speaks_for_the_job() -> bool:
+    """Whether this is the first of a launcher's processes. It holds before they have met, or if they cannot."""
+    return all(os.environ.get(name, "0") == "0" for name in ("RANK", "OMPI_COMM_WORLD_RANK"))
+
+
+@contextmanager
+def logs_on_stderr() -> Iterator[None]:
+    """Send logs, warnings and whatever else is printed to stderr, so that stdout holds the result alone."""
+    log = logging.getLogger("ipu_kit")
+    handler, level, propagate = _LineHandler(), log.level, log.propagate
+    log.addHandler(handler)
+    log.setLevel(logging.INFO if _speaks_for_the_job() else logging.WARNING)
+    log.propagate = False
+    # Not catch_warnings, which would also undo the filters that libraries add as they load.
+    show_warning, warnings.showwarning = warnings.showwarning, lambda message, *_, **__: log.warning(message)
+    try:
+        with _native_stdout_on_stderr(), redirect_stdout(sys.stderr):
+            yield
+    finally:
+        warnings.showwarning = show_warning
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagate
+
+
+@contextmanager
+def _native_stdout_on_stderr() -> Iterator[None]:
+    sys.stdout.flush()
+    saved = os.dup(_STDOUT)
+    os.dup2(_STDERR, _STDOUT)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, _STDOUT)
+        os.close(saved)
+
+
+class _LineHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        with suppress(OSError):  # A closed terminal must not end a run.
+            tqdm.write(prefix + record.getMessage(), file=sys.stderr, nolock=True)

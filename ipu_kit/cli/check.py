@@ -1,0 +1,30 @@
+"""`ipu-kit check`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import click
+
+from ipu_kit.cli._options import job_command
+from ipu_kit.cli._output import BAD_USAGE, FAILED, Report
+
+if TYPE_CHECKING:
+    from ipu_kit.job import Job
+
+
+@click.command("check")
+@job_command("check")
+@click.option("--verify", is_flag=True, help="Also compare outputs and gradients with eager PyTorch.")
+def command(job: Job, verify: bool) -> Report:
+    """List every problem of a job, with no IPU and no compile."""
+    from ipu_kit.job.checking import check
+
+    problems = check(job, verify=verify)
+    data = {"problems": [problem.to_dict() for problem in problems]}
+    if not problems:
+        return Report(data, "No problems found.")
+    lines = [f"{len(problems)} problem{'s' * (len(problems) > 1)}:"]
+    lines += [f"- [{problem.kind}] {problem}" for problem in problems]
+    only_config = all(problem.kind == "config" for problem in problems)
+    return Report(data, "\n".join(lines), BAD_USAGE if only_config else FAILED)

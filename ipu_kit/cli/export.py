@@ -1,0 +1,39 @@
+"""`ipu-kit export`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from ipu_kit.cli._options import job_command
+from ipu_kit.cli._output import Report
+
+if TYPE_CHECKING:
+    from ipu_kit.job import Job
+
+
+@click.command("export")
+@job_command("export")
+@click.option(
+    "-o",
+    "--output",
+    metavar="DIR",
+    required=True,
+    type=click.Path(file_okay=False, path_type=Path),
+    help="The bundle's folder.",
+)
+@click.option(
+    "--checkpoint",
+    type=click.Path(exists=True, path_type=Path),
+    help="A checkpoint, or a run's folder, to take the weights from. Default: the model's initial weights.",
+)
+@click.option("--overwrite", is_flag=True, help="Replace the bundle that is in DIR.")
+def command(job: Job, output: Path, checkpoint: Path | None, overwrite: bool) -> Report:
+    """Write a bundle that runs without the model's code."""
+    from ipu_kit.job.exporting import export
+
+    result = export(job, output, checkpoint=checkpoint, overwrite=overwrite)
+    verb = "train" if job.optimizer else "infer"
+    return Report(result, f"Wrote {result['bundle']}. Run it with: ipu-kit {verb} {result['job']}")

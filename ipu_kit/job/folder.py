@@ -1,0 +1,171 @@
+"""A run's output folder. A kill at any moment leaves it in a state that a resume can take up."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ipu_kit.errors import CheckpointError, ConfigError
+
+METRICS, EVALUATIONS, PREDICTIONS = "metrics.jsonl", "eval.jsonl", "predictions.npz"
+
+_log = logging.getLogger(__name__)
+_CHECKPOINT_NAME = re.compile(r"step-(\d+)")
+_RESOLVED_MARK = "# Resolved by `ipu-kit train`, which writes this file anew each time it starts.\n"
+_LOCK_WAIT_SECONDS = 1.0  # for the data workers of a job that was just killed
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self._checkpoints = self.path / "checkpoints"
+        self._job_file = self.path / "job.yaml"
+
+    def check_usable(self, *, resume: bool, overwrite: bool) -> None:
+        if resume and overwrite:
+            raise ConfigError("--resume keeps the run and --overwrite deletes it. Give one of them.")
+        if self._job_file.is_file() and not self._job_file.read_bytes().startswith(_RESOLVED_MARK.encode()):
+            raise ConfigError(
+                f"train.output_dir: the resolved job would replace your own {self._job_file}. "
+                "Choose another folder."
+            )
+        if not (resume or overwrite) and (self.checkpoints() or self._whole_lines(METRICS)):
+            raise ConfigError(
+                f"{self.path} already holds a run. Continue it with --resume, delete it with --overwrite, "
+                "or set another train.output_dir."
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the folder against other jobs. The system releases the lock when the process dies."""
+        import filelock
+
+        lock = filelock.FileLock(self.path / ".lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=_LOCK_WAIT_SECONDS)
+        except filelock.Timeout:
+            raise ConfigError(
+                f"Another job is running in {self.path}. Wait for it, or set another train.output_dir."
+            ) from None
+        except (OSError, NotImplementedError) as error:
+            raise ConfigError(
+                f"train.output_dir: cannot use {self.path} ({error}). Choose another."
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def checkpoint(self, step: int) -> Path:
+        return self._checkpoints / f"step-{step}"
+
+    def checkpoints(self) -> dict[int, Path]:
+        """By step, oldest first."""
+        names = ((_CHECKPOINT_NAME.fullmatch(path.name), path) for path in self._checkpoints.glob("step-*"))
+        return dict(sorted((int(match[1]), path) for match, path in names if match))
+
+    def newest_whole_checkpoint(self) -> Path | None:
+        """None if there is no checkpoint at all."""
+        from ipu_kit.runtime.checkpoint import verify_checkpoint
+
+        paths = list(self.checkpoints().values())
+        for path in reversed(paths):
+            try:
+                verify_checkpoint(path)
+            except CheckpointError as error:
+                _log.warning("skipping the checkpoint %s: %s", path.name, error)
+            else:
+                return path
+        if paths:
+            raise CheckpointError(
+                f"No checkpoint in {self._checkpoints} can be read ({', '.join(path.name for path in paths)}). "
+                "Restore one, or train again with --overwrite."
+            )
+        return None
+
+    def delete_run(self) -> None:
+        with self._writing():
+            if self._checkpoints.exists():
+                # Oldest first: a kill half-way then leaves the newest one, which the logs still match.
+                for path in [*self.checkpoints().values(), *self._checkpoints.glob("damaged-*")]:
+                    self._delete(path)
+            (self.path / PREDICTIONS).unlink(missing_ok=True)
+
+    def rewind(self, step: int, resolved_job: str) -> None:
+        """Make the folder what it was just after the checkpoint of `step`."""
+        with self._writing():
+            for leftover in self._checkpoints.glob(".*"):
+                shutil.rmtree(leftover, ignore_errors=True)
+            for later, path in self.checkpoints().items():
+                if later > step:
+                    path.rename(path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:6]}"))
+            for name in (METRICS, EVALUATIONS):
+                kept = sum(len(line) for line, record in self._whole_lines(name) if record["step"] <= step)
+                if (self.path / name).exists():
+                    os.truncate(self.path / name, kept)
+            draft = self.path / ".job.yaml"
+            draft.write_text(_RESOLVED_MARK + resolved_job, encoding="utf-8")
+            draft.replace(self._job_file)
+
+    def keep_last(self, count: int | None) -> None:
+        with self._writing():
+            for path in list(self.checkpoints().values())[:-count] if count else ():
+                self._delete(path)
+
+    def append(self, name: str, records: Iterable[dict[str, Any]], durable: bool = False) -> None:
+        with self._writing(), (self.path / name).open("ab") as log:
+            log.write("".join(json.dumps(record) + "\n" for record in records).encode())
+            if durable:
+                log.flush()
+                os.fsync(log.fileno())
+
+    def has_record(self, name: str, step: int) -> bool:
+        return any(record["step"] == step for _, record in self._whole_lines(name))
+
+    def _whole_lines(self, name: str) -> list[tuple[bytes, dict[str, Any]]]:
+        """The lines of a log and their records, up to one that was cut short."""
+        path = self.path / name
+        whole = []
+        for line in path.read_bytes().splitlines(keepends=True) if path.is_file() else ():
+            try:
+                record = json.loads(line)
+            except ValueError:
+                break
+            if not (line.endswith(b"\n") and isinstance(record, dict) and "step" in record):
+                break
+            whole.append((line, record))
+        return whole
+
+    def _delete(self, checkpoint: Path) -> None:
+        """The rename comes first, so that a kill leaves no half of a checkpoint under its name."""
+        shutil.rmtree(
+            checkpoint.rename(checkpoint.with_name(f".deleted-{uuid.uuid4().hex}")), ignore_errors=True
+        )
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CheckpointError(
+                f"Cannot write to {self.path}: {error.strerror or error}. The checkpoints there are unharmed: "
+                "mend the cause, then continue with --resume."
+            ) from error
+
+
+def find_checkpoint(path: Path) -> Path:
+    """`path` is a checkpoint, a run's folder, or the `checkpoints` folder of one."""
+    for run in (path, path.parent) if path.name == "checkpoints" else (path,):
+        newest = RunFolder(run).newest_whole_checkpoint()
+        if newest is not None:
+            return newest
+    return path

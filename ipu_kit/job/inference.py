@@ -1,0 +1,103 @@
+"""Runs a job's model over rows of data, with the weights of a checkpoint."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from ipu_kit.errors import ConfigError, IpuKitError
+from ipu_kit.job.evaluation import finite_metrics, predictions
+from ipu_kit.job.folder import PREDICTIONS, RunFolder, find_checkpoint
+from ipu_kit.job.metrics import Tally
+from ipu_kit.job.schema import Job
+from ipu_kit.job.sources import read_arrays, write_arrays
+from ipu_kit.job.splits import ArraySplit
+from ipu_kit.job.workload import Workload, cache_report
+from ipu_kit.runtime.launch import current_launch
+
+_log = logging.getLogger(__name__)
+
+
+def infer(
+    job: Job, *, checkpoint: Path | None = None, rows: Path | None = None, output: Path | None = None
+) -> dict[str, Any]:
+    """Write the model's outputs to an .npz file, and return what `ipu-kit infer --json` prints."""
+    if current_launch().world_size > 1:
+        raise ConfigError("infer runs in one process. Start it without a launcher, with more replicas.")
+    output = output or job.output_dir / PREDICTIONS
+    _check_output(job, rows, output)
+    if rows is None and not (job.data.may_have("eval") or job.data.may_have("train")):
+        raise ConfigError("The job has no rows to run. Set data.eval, or give --input FILE.")
+    split = None if rows is None else ArraySplit("--input", read_arrays("--input", rows))
+    checkpoint = _choose_checkpoint(job, checkpoint)
+    build = Workload(job).inference(split)
+
+    tally, count = Tally(), build.split.rows
+    with build.strategy.build(**build.arguments) as session:
+        if checkpoint is not None:
+            session.load(checkpoint)
+        with closing(predictions(session, build, tally, 0, count)) as stream:
+            calls = -(-count // session.samples_per_step)
+            parts = list(tqdm(stream, total=calls, unit="call", leave=False, disable=None))
+        report = {"device": session.device.kind, "cache": cache_report(session)}
+
+    means = tally.means()
+    outputs = {
+        name: np.asarray(means[name]) if name in means else np.concatenate([part[name] for part in parts])
+        for name in parts[0]
+    }
+    _save(output, outputs)
+    for name, values in outputs.items():
+        if np.isnan(values).any():
+            _log.warning("the output %r holds %d NaN values", name, np.isnan(values).sum())
+    metrics = finite_metrics(tally, build)
+    return {
+        **report,
+        "rows": count,
+        "checkpoint": checkpoint and str(checkpoint),
+        "output": str(output),
+        "outputs": {name: list(values.shape) for name, values in outputs.items()},
+        **({"eval": metrics} if metrics else {}),
+    }
+
+
+def _choose_checkpoint(job: Job, named: Path | None) -> Path | None:
+    if named is not None:
+        return find_checkpoint(named)
+    newest = RunFolder(job.output_dir).newest_whole_checkpoint()
+    if newest is None:
+        level = logging.WARNING if job.optimizer else logging.INFO
+        _log.log(level, "%s has no checkpoint: using the model's initial weights", job.output_dir)
+    return newest
+
+
+def _check_output(job: Job, rows: Path | None, output: Path) -> None:
+    files = [rows, *(source.file for source in (job.data.train, job.data.eval) if source), job.model.onnx]
+    if any(file and Path(file).resolve() == output.resolve() for file in files):
+        raise ConfigError(f"--output {output} is one of the job's inputs. Name another file.")
+    with _writing(output):
+        output.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _save(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    with _writing(path) as draft:
+        write_arrays(draft, arrays)
+        draft.replace(path)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[Path]:
+    draft = path.with_name(f".{path.name}.part")
+    try:
+        yield draft
+    except OSError as error:
+        raise IpuKitError(f"Cannot write {path}: {error.strerror or error}. Give another --output.") from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()

@@ -1,0 +1,66 @@
+"""Sums over evaluated rows, which can be merged across processes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+_IGNORED_LABEL = -100
+
+
+@dataclass
+class Tally:
+    rows: int = 0
+    sums: dict[str, float] = field(default_factory=dict)  # of each scalar output, weighted by rows
+    correct: int = 0
+    labelled: int = 0
+
+    def add(self, outputs: Mapping[str, np.ndarray], rows: int) -> None:
+        sums = {name: float(value) * rows for name, value in outputs.items() if np.ndim(value) == 0}
+        self._merge(Tally(rows, sums))
+
+    def add_predictions(self, outputs: Mapping[str, np.ndarray], labels: np.ndarray) -> None:
+        """Count the right answers, if the outputs are a classifier's: one score for each class."""
+        arrays = [value for value in outputs.values() if np.ndim(value)]
+        scores = outputs.get("logits", arrays[0] if len(arrays) == 1 else None)
+        if scores is None or scores.shape[:-1] != labels.shape or scores.shape[-1] < 2:
+            return
+        if labels.dtype.kind in "iu":
+            self.correct += int((scores.argmax(-1) == labels).sum())
+            self.labelled += int((labels.astype(np.int64) != _IGNORED_LABEL).sum())
+
+    @classmethod
+    def total(cls, parts: Iterable[Tally]) -> Tally:
+        total = cls()
+        for part in parts:
+            total._merge(part)
+        return total
+
+    def means(self) -> dict[str, float]:
+        return {name: value / self.rows for name, value in self.sums.items()}
+
+    def metrics(self) -> dict[str, Any]:
+        """Empty if there is nothing to measure."""
+        measured = self.means()
+        if self.labelled:
+            measured["accuracy"] = self.correct / self.labelled
+        return {**measured, "rows": self.rows} if measured else {}
+
+    def _merge(self, other: Tally) -> None:
+        self.rows += other.rows
+        self.correct += other.correct
+        self.labelled += other.labelled
+        for name, value in other.sums.items():
+            self.sums[name] = self.sums.get(name, 0.0) + value
+
+
+def describe_metrics(metrics: Mapping[str, Any]) -> str:
+    parts = [
+        f"{name} {value:.2%}" if name == "accuracy" else f"{name} {value:.4g}"
+        for name, value in metrics.items()
+        if name != "rows"
+    ]
+    return f"{', '.join(parts)} on {metrics['rows']:,} rows"

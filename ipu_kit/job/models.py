@@ -1,0 +1,90 @@
+"""Builds the model that a job names, and tells which inputs it takes."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ipu_kit.errors import ConfigError, ModelError, near_matches
+from ipu_kit.job.schema import Model
+from ipu_kit.job.user_code import blamed_on, call_factory
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A model's inputs. `rows` is the batch size, if the model's graph fixes one."""
+
+    names: tuple[str, ...]
+    required: tuple[str, ...]
+    takes_any_name: bool = False
+    takes_any_count: bool = False
+    takes_float64: bool = False
+    rows: int | None = None
+
+
+def load_model(section: Model) -> Any:
+    """Something that `IpuStrategy.build` takes as its model."""
+    if section.factory is not None:
+        return _from_factory(section.factory, section.args)
+    if section.hf is not None:
+        return _from_hugging_face(section.hf, section.hf_class or "AutoModel", section.args)
+    if section.bundle is not None:
+        from ipu_kit.capture.bundle import Bundle
+
+        return Bundle(section.bundle)
+    return section.onnx
+
+
+def _from_factory(reference: str, args: dict[str, Any]) -> Any:
+    model = call_factory("model", reference, args)
+    is_onnx = isinstance(model, (str, bytes, os.PathLike)) or hasattr(model, "SerializeToString")
+    if not (isinstance(model, torch.nn.Module) or is_onnx or hasattr(model, "getModelProto")):
+        raise ModelError(
+            f"model.factory returned {type(model).__name__}. "
+            "Return a torch.nn.Module, an ONNX model or a Builder."
+        )
+    return model
+
+
+def _from_hugging_face(name: str, class_name: str, args: dict[str, Any]) -> torch.nn.Module:
+    try:
+        transformers = importlib.import_module("transformers")
+    except ImportError as error:
+        raise ConfigError(
+            f"model.hf needs transformers ({error}). Install ipu_kit's `hf` extra, or export a bundle on a "
+            "machine that has it."
+        ) from None
+    with blamed_on(f"model.hf: loading {name!r}"):
+        loader: Any = getattr(transformers, class_name, None)
+        if not hasattr(loader, "from_pretrained"):
+            hint = near_matches(class_name, dir(transformers))
+            raise ConfigError(f"model.class: transformers has no model class {class_name!r}.{hint}")
+        model = loader.from_pretrained(name, **{**args, "trust_remote_code": False})
+    if not isinstance(model, torch.nn.Module):
+        raise ConfigError(f"model.class: {class_name} loads no torch model. Name one such as AutoModel.")
+    if getattr(model.config, "use_cache", False):
+        model.config.use_cache = False  # A static graph has no use for past keys and values.
+    return model.float()  # The strategy chooses the precision, whatever the weights were saved in.
+
+
+def signature_of(model: Any) -> Signature:
+    if isinstance(model, torch.nn.Module):
+        return _torch_signature(model)
+    raise NotImplementedError
+
+
+def _torch_signature(model: torch.nn.Module) -> Signature:
+    parameters = inspect.signature(model.forward).parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return Signature(
+        names=tuple(p.name for p in named),
+        required=tuple(p.name for p in named if p.default is p.empty),
+        takes_any_name=any(p.kind is p.VAR_KEYWORD for p in parameters),
+        takes_any_count=any(p.kind is p.VAR_POSITIONAL for p in parameters),
+        takes_float64=any(weight.dtype == torch.float64 for weight in model.parameters()),
+    )

@@ -1,0 +1,241 @@
+"""The keys of a job file."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, ClassVar, Dict, List, Literal, Optional, Tuple
+
+from pydantic import BaseModel, ConfigDict, Field, GetJsonSchemaHandler, field_validator, model_validator
+
+from ipu_kit import optim
+from ipu_kit.errors import ConfigError
+from ipu_kit.job.schedule import DECAYS
+from ipu_kit.strategy.field_types import STRICT
+from ipu_kit.strategy.options import StrategyOptions
+
+_FACTORY = "`file.py:function` or `package.module:function`. It runs as code."
+_ARGS = "Keyword arguments for the factory."
+
+
+class Section(BaseModel):
+    """A mapping in a job file."""
+
+    model_config = STRICT
+
+    # A string in place of the mapping is the value of this key.
+    shorthand: ClassVar[Optional[str]] = None
+    # Exactly one of these keys says where the section's content comes from.
+    origins: ClassVar[Tuple[str, ...]] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        if cls.shorthand and isinstance(value, str):
+            return {cls.shorthand: value}
+        return {} if value is None else value  # A section whose keys are all commented out.
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> Section:
+        given = [name for name in self.origins if getattr(self, name) is not None]
+        if self.origins and len(given) != 1:
+            found = f"has {' and '.join(given)}" if given else "has none"
+            raise ValueError(f"it needs exactly one of {', '.join(self.origins)}, but {found}")
+        return self
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        reference = handler(core_schema)
+        schema = handler.resolve_ref_schema(reference)
+        if cls.shorthand:
+            schema["type"] = ["object", "string"]
+        return reference
+
+
+class _Buildable(Section):
+    """A section whose content may come from the user's own function."""
+
+    factory: Optional[str] = Field(None, description=_FACTORY)
+    args: Dict[str, Any] = Field({}, description=_ARGS)
+
+    takes_args: ClassVar[Tuple[str, ...]] = ("factory",)
+
+    @field_validator("factory")
+    @classmethod
+    def _names_a_function(cls, factory: Optional[str]) -> Optional[str]:
+        if factory is not None and not all(factory.rpartition(":")):
+            raise ValueError(f"{factory!r} names no function; write it as file.py:function")
+        return factory
+
+    @model_validator(mode="after")
+    def _args_are_used(self) -> _Buildable:
+        if self.args and all(getattr(self, name) is None for name in self.takes_args):
+            raise ValueError(f"it has args, which only {' and '.join(self.takes_args)} can take")
+        return self
+
+
+class Model(_Buildable):
+    """Where the model comes from."""
+
+    origins = ("factory", "onnx", "hf", "bundle")
+    takes_args = ("factory", "hf")
+
+    onnx: Optional[str] = Field(None, description="An ONNX file.")
+    hf: Optional[str] = Field(None, description="A Hugging Face model's name or folder.")
+    hf_class: Optional[str] = Field(
+        None, alias="class", description="The transformers class that loads `hf`."
+    )
+    bundle: Optional[str] = Field(None, description="A folder written by `ipu-kit export`.")
+
+    @model_validator(mode="after")
+    def _hf_keys_fit(self) -> Model:
+        if self.hf_class is not None and self.hf is None:
+            raise ValueError("it has a class, which only hf can take")
+        if self.hf is not None and (self.args.get("trust_remote_code") or "weights_only" in self.args):
+            raise ValueError(
+                "its args would let the downloaded model run code; load such a model in a factory"
+            )
+        return self
+
+
+class Source(_Buildable):
+    """The rows of one split."""
+
+    shorthand = "file"
+    origins = ("file", "factory")
+
+    file: Optional[str] = Field(None, description="An .npz or .npy file.")
+
+
+class Data(_Buildable):
+    """Where the rows come from. `train` and `eval` replace those splits of `builtin` or `factory`."""
+
+    train: Optional[Source] = None
+    eval: Optional[Source] = None
+    builtin: Optional[Literal["digits"]] = Field(None, description="A data set that ships with ipu_kit.")
+    shuffle: bool = Field(True, description="Whether each epoch takes the training rows in a new order.")
+    workers: int = Field(0, ge=0, le=1024, description="Processes that read a torch Dataset.")
+
+    @model_validator(mode="after")
+    def _has_one_whole_source(self) -> Data:
+        if self.builtin is not None and self.factory is not None:
+            raise ValueError("it has both builtin and factory; keep one")
+        return self
+
+    def may_have(self, split: str) -> bool:
+        return bool(getattr(self, split) or self.builtin or self.factory)
+
+
+class Loss(_Buildable):
+    """A loss by name, or a factory that returns `loss(output, target)`."""
+
+    shorthand = "name"
+    origins = ("name", "factory")
+
+    name: Optional[str] = Field(None, description="Such as cross_entropy or mse.")
+
+
+class Optimizer(Section):
+    """An optimizer. Keys beyond these are the arguments of its torch class."""
+
+    model_config = ConfigDict(extra="allow")
+    shorthand = "name"
+
+    name: str = Field(description="Such as sgd, adam or adamw.")
+    groups: List[Dict[str, Any]] = Field(
+        [], description="Other arguments for the parameters that match the patterns under `params`."
+    )
+
+    def build(self) -> optim.Optimizer:
+        return optim.Optimizer(self.name, groups=self.groups, **(self.model_extra or {}))
+
+    @model_validator(mode="after")
+    def _builds(self) -> Optimizer:
+        try:
+            self.build()
+        except ConfigError as error:
+            raise ValueError(str(error)) from None
+        return self
+
+
+class Schedule(Section):
+    """How the learning rate moves: a linear warm-up, then a decay."""
+
+    shorthand = "name"
+
+    name: Literal["constant", "linear", "cosine", "polynomial", "inverse_sqrt", "exponential", "step"] = (
+        "constant"
+    )
+    warmup_steps: Optional[int] = Field(None, ge=0, description="Updates over which the rate rises.")
+    warmup_ratio: Optional[float] = Field(None, ge=0, le=1, description="The same, as a share of the run.")
+    final_factor: Optional[float] = Field(None, ge=0, le=1, description="The share of the rate at the end.")
+    power: Optional[float] = Field(None, gt=0, description="The exponent of a polynomial decay.")
+    gamma: Optional[float] = Field(None, gt=0, le=1, description="The factor of each drop.")
+    milestones: Optional[List[int]] = Field(None, description="The update counts after which the rate drops.")
+
+    @model_validator(mode="after")
+    def _keys_fit_the_decay(self) -> Schedule:
+        if self.warmup_steps is not None and self.warmup_ratio is not None:
+            raise ValueError("it has both warmup_steps and warmup_ratio; keep one")
+        defaults = DECAYS[self.name].defaults
+        for key in ("final_factor", "power", "gamma", "milestones"):
+            if key not in defaults and getattr(self, key) is not None:
+                users = " or ".join(name for name, decay in DECAYS.items() if key in decay.defaults)
+                raise ValueError(f"it has {key}, which only a schedule named {users} can take")
+            if key in defaults and defaults[key] is None and getattr(self, key) is None:
+                raise ValueError(f"it needs {key} when its name is {self.name}")
+        return self
+
+
+class Train(Section):
+    """How long training runs, and what it leaves behind."""
+
+    KEY_HINTS: ClassVar[Dict[str, str]] = {
+        **dict.fromkeys(("lr", "learning_rate"), "it is called optimizer.lr"),
+        **dict.fromkeys(("seed", "random_seed"), "it is called strategy.random_seed"),
+        **dict.fromkeys(("max_grad_norm", "clip_grad_norm"), "it is called strategy.max_grad_norm"),
+        **{key: f"it is called schedule.{key}" for key in ("warmup_steps", "warmup_ratio")},
+        **{key: f"it is called data.{key}" for key in ("shuffle", "workers")},
+        **{key: f"{key} is a section of its own, beside train" for key in ("schedule", "eval_strategy")},
+        "batch_size": "set train.global_batch_size or strategy.micro_batch_size",
+    }
+
+    epochs: Optional[int] = Field(None, ge=1, description="Passes over the training rows. By default one.")
+    steps: Optional[int] = Field(None, ge=1, description="Weight updates, in place of epochs.")
+    global_batch_size: Optional[int] = Field(
+        None, ge=1, description="Rows in one update, over all processes. It sets accumulation_factor."
+    )
+    output_dir: Optional[str] = Field(None, description="The run's folder. By default runs/<job name>.")
+    checkpoint_every: Optional[int] = Field(None, ge=1, description="Updates between checkpoints.")
+    keep_last: Optional[int] = Field(None, ge=1, description="Checkpoints to keep. By default all.")
+    eval_every: Optional[int] = Field(None, ge=1, description="Updates between evaluations.")
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> Train:
+        if self.epochs is not None and self.steps is not None:
+            raise ValueError("it has both epochs and steps; keep one")
+        return self
+
+
+class Job(Section):
+    """An ipu_kit job: a model, its data, and how to run them on IPUs."""
+
+    format_version: Literal[1] = 1
+    model: Model
+    data: Data = Field(default_factory=lambda: Data.model_validate({}))
+    loss: Optional[Loss] = None
+    target: Optional[str] = Field(None, description="The array that holds the labels.")
+    optimizer: Optional[Optimizer] = None
+    schedule: Optional[Schedule] = None
+    strategy: StrategyOptions = Field(default_factory=lambda: StrategyOptions.model_validate({}))
+    eval_strategy: Optional[StrategyOptions] = Field(
+        None, description="Changes to `strategy` for evaluation and inference."
+    )
+    train: Train = Field(default_factory=lambda: Train.model_validate({}))
+
+    @property
+    def output_dir(self) -> Path:
+        return Path(self.train.output_dir or "runs")
+
+    @property
+    def seed(self) -> int:
+        return self.strategy.random_seed or 0

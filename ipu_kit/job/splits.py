@@ -1,0 +1,183 @@
+"""Rows of data behind one interface, whether they are arrays in memory or a torch Dataset."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import random
+import signal
+import threading
+from collections.abc import Generator, Iterable, Mapping
+from typing import Any, Dict, NamedTuple
+
+import numpy as np
+import torch
+
+from ipu_kit.errors import ConfigError, IpuKitError, ModelError
+from ipu_kit.job.signals import STOP_SIGNALS
+from ipu_kit.job.user_code import blamed_on
+
+Batch = Dict[str, np.ndarray]
+
+
+class Rows(NamedTuple):
+    """Row numbers, each with the epoch that it is drawn in."""
+
+    indices: np.ndarray
+    epochs: np.ndarray
+
+    @classmethod
+    def between(cls, start: int, stop: int) -> Rows:
+        indices = np.arange(start, stop)
+        return cls(indices, np.zeros_like(indices))
+
+
+class Split:
+    """Named arrays that share their first axis. Unnamed ones are arr_0, arr_1, ..., as in `numpy.savez`."""
+
+    def __init__(self, key: str, rows: int) -> None:
+        if rows == 0:
+            raise ConfigError(f"{key} has no rows.")
+        self.key = key
+        self.rows = rows
+
+    def take(self, rows: Rows) -> Batch:
+        raise NotImplementedError
+
+    def batches(self, requests: Iterable[Rows]) -> Generator[Batch, None, None]:
+        for rows in requests:
+            yield self.take(rows)
+
+    def example(self, count: int) -> Batch:
+        """The first `count` rows, repeated if there are fewer."""
+        indices, epochs = Rows.between(0, count)
+        return self.take(Rows(indices % self.rows, epochs))
+
+
+class ArraySplit(Split):
+    def __init__(self, key: str, fields: Any) -> None:
+        self.arrays = _to_arrays(key, fields)
+        counts = {name: len(array) if array.ndim else None for name, array in self.arrays.items()}
+        if len(set(counts.values())) != 1 or None in counts.values():
+            shapes = ", ".join(f"{name} is {list(array.shape)}" for name, array in self.arrays.items())
+            raise ConfigError(
+                f"{key}: every array needs the same number of rows on its first axis, but {shapes}."
+            )
+        super().__init__(key, len(next(iter(self.arrays.values()))))
+
+    def take(self, rows: Rows) -> Batch:
+        return {name: array[rows.indices] for name, array in self.arrays.items()}
+
+
+class DatasetSplit(Split):
+    """Each sample is drawn under a seed of its own, so no batch size, worker count or resume can change it."""
+
+    def __init__(self, key: str, dataset: Any, seed: int, workers: int) -> None:
+        with blamed_on(f"{key}: len(dataset)"):
+            rows = len(dataset)
+        super().__init__(key, rows)
+        self.dataset = dataset
+        self.seed = seed
+        self.workers = workers
+        self._layout = _layout(self._sample(0, 0))
+
+    def take(self, rows: Rows) -> Batch:
+        samples = []
+        for index, epoch in zip(rows.indices.tolist(), rows.epochs.tolist()):
+            samples.append(self._sample(index, epoch))
+            if _layout(samples[-1]) != self._layout:
+                raise ModelError(
+                    f"{self.key}: sample {index} is {_layout(samples[-1])}, but sample 0 is {self._layout}. "
+                    "An IPU program has fixed shapes: pad or crop every sample to the same ones."
+                )
+        return {name: np.stack([sample[name] for sample in samples]) for name in self._layout}
+
+    def batches(self, requests: Iterable[Rows]) -> Generator[Batch, None, None]:
+        if not self.workers:
+            yield from super().batches(requests)
+            return
+        loader = torch.utils.data.DataLoader(
+            _Reader(self),
+            batch_size=None,
+            sampler=requests,
+            num_workers=self.workers,
+            collate_fn=_unchanged,
+            worker_init_fn=_follow_parent,
+        )
+        with blamed_on(f"{self.key}: a worker process"):
+            results = iter(loader)
+            try:
+                for result in results:
+                    if isinstance(result, IpuKitError):
+                        raise result
+                    yield result
+            finally:
+                del results  # This ends the workers, even while a traceback holds this frame.
+
+    def _sample(self, index: int, epoch: int) -> Batch:
+        seed_generators(self.seed, epoch, index)
+        with blamed_on(f"{self.key}: sample {index}"):
+            sample = self.dataset[index]
+        return _to_arrays(f"{self.key}: sample {index}", sample)
+
+
+def seed_generators(*numbers: int) -> None:
+    """Seed the global generators of Python, NumPy and torch."""
+    seed = int(np.random.SeedSequence(numbers).generate_state(1)[0])
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+def _to_arrays(key: str, fields: Any) -> Batch:
+    if not isinstance(fields, Mapping):
+        values = fields if isinstance(fields, (tuple, list)) else [fields]
+        fields = {f"arr_{position}": value for position, value in enumerate(values)}
+    if not fields:
+        raise ConfigError(f"{key} holds no arrays.")
+    return {str(name): _to_array(f"{key}: {name}", value) for name, value in fields.items()}
+
+
+def _to_array(label: str, value: Any) -> np.ndarray:
+    try:
+        array = value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"{label} is not an array of numbers with one shape ({error}).") from None
+    if array.dtype.kind not in "biuf":
+        raise ConfigError(f"{label} has dtype {array.dtype}. Encode it as integers, floats or booleans.")
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def _layout(sample: Batch) -> dict[str, list[int]]:
+    return {name: list(array.shape) for name, array in sample.items()}
+
+
+class _Reader(torch.utils.data.Dataset):
+    """Hands errors back as values, since a DataLoader would paste a traceback into their message."""
+
+    def __init__(self, split: Split) -> None:
+        self.split = split
+
+    def __getitem__(self, rows: Rows) -> Batch | IpuKitError:
+        try:
+            return self.split.take(rows)
+        except IpuKitError as error:
+            return error
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _follow_parent(worker: int) -> None:
+    """A stop signal reaches every process of a job. Workers must outlive it, but not their parent."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    if parent is not None:
+        parent.join()
+        os._exit(1)

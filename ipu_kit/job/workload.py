@@ -1,0 +1,114 @@
+"""Turns a Job into the arguments of `IpuStrategy.build`, `check` and `plan`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from ipu_kit.errors import ConfigError, ModelError
+from ipu_kit.job import settings
+from ipu_kit.job.binding import Binding, bind
+from ipu_kit.job.models import load_model, signature_of
+from ipu_kit.job.schema import Job
+from ipu_kit.job.sources import Sources
+from ipu_kit.job.splits import Split, seed_generators
+from ipu_kit.job.user_code import call_factory
+
+if TYPE_CHECKING:
+    from ipu_kit.runtime.session import Session
+    from ipu_kit.strategy import IpuStrategy
+
+_DEFAULT_MICRO_BATCH = 8
+
+
+@dataclass(frozen=True)
+class Build:
+    """One session of a job: `strategy.build(**arguments)`, fed from `split` through `binding`."""
+
+    strategy: IpuStrategy
+    arguments: dict[str, Any]
+    split: Split
+    binding: Binding
+
+
+class Workload:
+    """A job's model, loss and data, each made once."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.data = Sources(job.data, job.seed)
+        seed_generators(job.seed)
+        self.model = load_model(job.model)
+        self.loss = self._make_loss()
+        self._signature = signature_of(self.model)
+
+    @cached_property
+    def strategy(self) -> IpuStrategy:
+        strategy = settings.training_strategy(self.job)
+        if strategy.micro_batch_size is None:
+            strategy.micro_batch_size = self._signature.rows or _DEFAULT_MICRO_BATCH
+        return strategy
+
+    def training(self) -> Build:
+        split = self.data.get("train")
+        if split is None or self.job.optimizer is None:
+            raise ConfigError("Training needs an optimizer, and data with a train split.")
+        return self._build(self.strategy, split, self.job.optimizer.build())
+
+    def inference(self, split: Split | None = None) -> Build:
+        """For `split`; by default the evaluation rows, else the training rows."""
+        split = split or self.data.get("eval") or self.data.get("train") or self._blank_rows()
+        return self._build(settings.evaluation_strategy(self.job, self.strategy), split, None)
+
+    def builds(self) -> dict[str, Build]:
+        """The sessions that running the job would compile, under "train" and "eval"."""
+        if self.job.optimizer is None:
+            return {"eval": self.inference()}
+        training = self.training()
+        if self.data.get("eval") is None:
+            return {"train": training}
+        return {"train": training, "eval": self.inference()}
+
+    def _build(self, strategy: IpuStrategy, split: Split, optimizer: Any) -> Build:
+        example = split.example(strategy.micro_batch_size)
+        binding = bind(
+            split.key,
+            list(example),
+            self._signature,
+            target=self.job.target,
+            has_loss=self.loss is not None,
+            training=optimizer is not None,
+        )
+        arguments = {
+            "model": self.model,
+            "inputs": binding.inputs(example),
+            "loss": self.loss if binding.to_loss else None,
+            "target": binding.target,
+            "optimizer": optimizer,
+        }
+        return Build(strategy, arguments, split, binding)
+
+    def _blank_rows(self) -> Split:
+        raise ConfigError("The job has no data to take the inputs' shapes from. Set data.eval or data.train.")
+
+    def _make_loss(self) -> Any:
+        section = self.job.loss
+        if section is None or section.factory is None:
+            return section and section.name
+        loss = call_factory("loss", section.factory, section.args)
+        if not callable(loss):
+            raise ModelError(f"loss.factory returned {type(loss).__name__}. Return `loss(output, target)`.")
+        return loss
+
+
+def build_arguments(job: Job) -> tuple[IpuStrategy, dict[str, Any]]:
+    """`strategy, arguments` for the job's training session, or for inference if it has no optimizer."""
+    workload = Workload(job)
+    build = workload.training() if job.optimizer else workload.inference()
+    return build.strategy, build.arguments
+
+
+def cache_report(session: Session) -> dict[str, Any] | None:
+    status = session.cache_status
+    return None if status is None else {"hit": status.hit, "reason": status.reason}
