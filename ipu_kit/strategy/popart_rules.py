@@ -1,0 +1,140 @@
+"""The rules for options that go straight to PopART, whether by a Paddle alias or in `popart_options`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from ipu_kit.strategy.session_options import (
+    OUTER_SCHEDULE,
+    STATE_SHARDING,
+    STATE_STORAGE,
+    derived_values,
+    requested_values,
+    requests,
+)
+
+if TYPE_CHECKING:
+    from ipu_kit.strategy.ipu_strategy import IpuStrategy
+
+_FEWEST_IO_TILES = 32
+# The option from which each PopART option follows.
+_SOURCES = {
+    "accumulationFactor": "accumulation_factor",
+    "autoRecomputation": "auto_recomputation",
+    "automaticLossScalingSettings.enabled": "loss_scaling",
+    "cachePath": "cache_path",
+    "convolutionOptions": "enable_half_partial",
+    "enableEngineCaching": "cache_path",
+    "enableFloatingPointChecks": "enable_floating_point_checks",
+    "enableGradientAccumulation": "accumulation_factor",
+    "enableLoadAndOffloadRNGState": "enable_stochastic_rounding",
+    "enablePipelining": "enable_pipelining",
+    "enableReplicatedGraphs": "replicated_graph_count",
+    "enableStochasticRounding": "enable_stochastic_rounding",
+    "partialsTypeMatMuls": "enable_half_partial",
+    "replicatedGraphCount": "replicated_graph_count",
+    STATE_SHARDING: "replicated_tensor_sharding",
+    STATE_STORAGE: "optimizer_state_offchip",
+}
+# Why the others are not the user's to set.
+_REASONS = {
+    "accumulationAndReplicationReductionType": "gradients are always averaged",
+    "compileEngine": "a session needs its executable",
+    "constantWeights": "weights stay loadable after a compile",
+    "disableOptimizerStateTensorStreams": "checkpoints read the optimizer's state",
+    "virtualGraphMode": "the placement decides it (see scopes and auto_split)",
+}
+# Switched on with a factor of 1, these change nothing.
+_HARMLESS_WHEN_TRUE = ("enableGradientAccumulation", "enableReplicatedGraphs")
+
+
+def popart_option_faults(
+    strategy: IpuStrategy, training: bool | None, replica_size: int | None
+) -> list[tuple[str, str]]:
+    """(message, fix) for each broken rule."""
+    return [
+        *_against_derived(strategy, replica_size),
+        *_set_twice(strategy),
+        *_refused_by_popart(strategy, training),
+    ]
+
+
+def _fixed_values(strategy: IpuStrategy, replica_size: int | None) -> dict[str, Any]:
+    # Judged as for training, since the same strategy also serves inference, where less is derived.
+    fixed = {
+        "autoRecomputation": "RecomputationType.NoRecompute",
+        "automaticLossScalingSettings.enabled": False,
+        "cachePath": strategy.cache_path,
+        "compileEngine": True,
+        "disableOptimizerStateTensorStreams": False,
+        "enableEngineCaching": strategy.cache_path is not None,
+        **derived_values(
+            strategy, training=True, ipus_per_replica=replica_size or 1, pipelined=strategy.enable_pipelining
+        ),
+    }
+    if replica_size is None:
+        del fixed["virtualGraphMode"]
+    return fixed
+
+
+def _against_derived(strategy: IpuStrategy, replica_size: int | None) -> Iterator[tuple[str, str]]:
+    fixed = _fixed_values(strategy, replica_size)
+    for name, path, value in requests(strategy):
+        if path not in fixed or not _clash(value, fixed[path]) or (value and path in _HARMLESS_WHEN_TRUE):
+            continue
+        if path in _REASONS:
+            yield f"{name} asks for {value}, but must be {fixed[path]}: {_REASONS[path]}.", "Leave it out."
+            continue
+        source = _SOURCES[path]
+        wanted = "loss_scaling to 'auto' or a number" if source == "loss_scaling" else source
+        yield (
+            f"{name} asks for {value}, which contradicts {source}={getattr(strategy, source)!r}.",
+            f"Leave it out and set {wanted}, from which it follows.",
+        )
+
+
+def _set_twice(strategy: IpuStrategy) -> Iterator[tuple[str, str]]:
+    seen: dict[str, tuple[str, Any]] = {}
+    for name, path, value in requests(strategy):
+        first_name, first_value = seen.setdefault(path, (name, value))
+        if _clash(first_value, value):
+            yield f"{first_name} and {name} give PopART's {path} different values.", "Keep one of them."
+
+
+def _clash(one: Any, other: Any) -> bool:
+    if isinstance(one, dict):
+        return any(other.get(key, item) != item for key, item in one.items())
+    return one != other
+
+
+def _refused_by_popart(strategy: IpuStrategy, training: bool | None) -> Iterator[tuple[str, str]]:
+    values = requested_values(strategy)
+    tiles = values.get("numIOTiles", 0)
+    if tiles and (tiles < _FEWEST_IO_TILES or tiles % 2):
+        nearest = max(_FEWEST_IO_TILES, tiles + tiles % 2)
+        yield f"num_io_tiles is {tiles}, but must be even and at least {_FEWEST_IO_TILES}.", f"Use {nearest}."
+    if values.get("executionPhaseSettings.phases", 0) > 1:
+        yield (
+            "execution_phase_settings.phases is above 1, but scopes cannot assign execution phases.",
+            "Leave it out, and pipeline the model or move its optimizer state off chip.",
+        )
+    if strategy.enable_pipelining:
+        yield from _refused_in_a_pipeline(values, clips=bool(training and strategy.max_grad_norm))
+
+
+def _refused_in_a_pipeline(values: dict[str, Any], clips: bool) -> Iterator[tuple[str, str]]:
+    is_explicit = values.get("useHostCopyOps") and values.get("enableExplicitMainLoops")
+    if is_explicit and not values.get("explicitRecomputation"):
+        yield (
+            "use_host_copy_ops with enable_explicit_main_loops makes the pipeline explicit, which PopART "
+            "runs only with explicit_recomputation.",
+            "Turn explicit_recomputation on.",
+        )
+    if not is_explicit and values.get("aliasZeroCopy"):
+        yield "PopART cannot combine alias_zero_copy with enable_pipelining.", "Leave alias_zero_copy out."
+    if clips and values.get(OUTER_SCHEDULE) == "AccumulateOuterFragmentSchedule.Serial":
+        yield (
+            f"PopART cannot apply max_grad_norm in a pipeline while {OUTER_SCHEDULE} is Serial.",
+            "Leave the schedule out.",
+        )

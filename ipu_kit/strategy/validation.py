@@ -1,0 +1,151 @@
+"""Turns pydantic's errors into problems that name the key, its line and the nearest valid spelling."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import BaseModel, ValidationError
+from typing_extensions import Annotated, get_args, get_origin, get_type_hints, is_typeddict
+
+from ipu_kit.errors import ConfigError, Problem, near_matches, raise_problems
+
+if TYPE_CHECKING:
+    from ipu_kit.strategy.yaml_io import Document
+
+_MOST_KEYS_LISTED = 12
+_EXPECTED = {
+    "bool_type": "true or false",
+    "callable_type": "a function",
+    "dict_type": "a mapping of keys to values",
+    "finite_number": "a finite number",
+    "float_type": "a number",
+    "greater_than": "more than {gt:g}",
+    "greater_than_equal": "at least {ge}",
+    "int_type": "a whole number",
+    "less_than": "less than {lt}",
+    "less_than_equal": "at most {le}",
+    "list_type": "a list",
+    "literal_error": "{expected}",
+    "model_type": "a mapping of keys to values",
+    "string_too_short": "text that is not empty",
+    "string_type": "text",
+    "too_short": "at least {min_length} item(s)",
+}
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 80
+_SHORT.maxlevel = 3
+
+
+def shown(value: Any) -> str:
+    """A user's value, short enough for a message."""
+    if isinstance(value, int) and value.bit_length() > 256:
+        return "a huge number"
+    return "nothing" if value is None else _SHORT.repr(value)
+
+
+def errors_at(messages: Mapping[Any, str]) -> ValidationError:
+    """An error for a mapping's validator to raise, with one message for each of several keys."""
+    details: list[Any] = [
+        {"type": "value_error", "loc": (str(key),), "input": None, "ctx": {"error": ValueError(message)}}
+        for key, message in messages.items()
+    ]
+    return ValidationError.from_exception_data("options", details)
+
+
+def validation_problems(
+    error: ValidationError, model: Any, document: Document | None = None
+) -> list[Problem]:
+    """One problem for each error that validating against `model` gave, with its line in `document`.
+
+    A model may have a class attribute `KEY_HINTS`, which maps keys that it refuses to what to do instead.
+    """
+    problems = []
+    for detail in error.errors():
+        path, owners, types = _locate(model, detail["loc"], unknown_last=detail["type"] == "extra_forbidden")
+        source = document.source_of(path) if document else ""
+        problems.append(Problem("config", _describe(detail, path, owners, types), source=source))
+    return list(dict.fromkeys(problems))
+
+
+@contextmanager
+def reported(model: Any, document: Document | None = None) -> Iterator[None]:
+    """Raise one ConfigError for all that validation against `model` finds inside the block."""
+    try:
+        yield
+    except ValidationError as error:
+        try:
+            raise_problems(validation_problems(error, model, document))
+        except ConfigError as config_error:
+            raise config_error from None
+
+
+def _describe(detail: Mapping[str, Any], path: Sequence[Any], owners: list[Any], types: list[Any]) -> str:
+    kind, value, context = detail["type"], detail["input"], detail.get("ctx", {})
+    name = ".".join(map(str, path))
+    if kind == "extra_forbidden":
+        return _unknown_key(name, str(path[-1]), owners)
+    if kind == "missing":
+        return f"{name} is required."
+    if kind == "value_error":
+        text = str(context["error"])
+    elif kind in _EXPECTED:
+        text = f"expected {_EXPECTED[kind].format(**context)}, got {shown(value)}"
+    else:
+        text = f"{detail['msg'][:1].lower()}{detail['msg'][1:]}, got {shown(value)}"
+    if not text.endswith((".", "?")):
+        text += "."
+    if kind == "literal_error" and isinstance(value, str):
+        choices = [str(arg) for type_ in types if get_origin(type_) is Literal for arg in get_args(type_)]
+        text += near_matches(value.lower(), choices)
+    return f"{name}: {text}" if name else text
+
+
+def _unknown_key(name: str, key: str, owners: list[Any]) -> str:
+    for owner in owners:
+        if key in getattr(owner, "KEY_HINTS", {}):
+            return f"{name} is not an option here: {owner.KEY_HINTS[key]}."
+    known = [field for owner in owners for field in _fields(owner)]
+    advice = " Put a space after the colon." if ":" in key else near_matches(key, known)
+    if not advice and 0 < len(known) <= _MOST_KEYS_LISTED:
+        advice = f" The keys are {', '.join(known)}."
+    return f"unknown key {name!r}.{advice}"
+
+
+def _locate(model: Any, loc: Sequence[Any], unknown_last: bool) -> tuple[list[Any], list[Any], list[Any]]:
+    """The key path in `loc`, without pydantic's labels, and the types that hold and describe its last key."""
+    path: list[Any] = []
+    owners: list[Any] = []
+    types = _members(model)
+    for position, part in enumerate(loc, 1):
+        children = [member for type_ in types for member in _members(_child(type_, part))]
+        is_label = part == "[key]" or (not children and len(types) > 1)
+        if not is_label or (unknown_last and position == len(loc)):
+            path.append(part)
+            owners, types = types, children
+    return path, owners, types
+
+
+def _members(type_: Any) -> list[Any]:
+    """The alternatives of a type, with None and annotations taken off."""
+    origin = get_origin(type_)
+    if origin is Annotated:
+        return _members(get_args(type_)[0])
+    if origin is not None and "Union" in str(origin):
+        return [member for argument in get_args(type_) for member in _members(argument)]
+    return [] if type_ in (None, type(None)) else [type_]
+
+
+def _child(type_: Any, key: Any) -> Any:
+    origin = get_origin(type_)
+    if origin is dict or (origin is list and isinstance(key, int)):
+        return get_args(type_)[-1]
+    return _fields(type_).get(key)
+
+
+def _fields(type_: Any) -> dict[str, Any]:
+    if get_origin(type_) is None and isinstance(type_, type) and issubclass(type_, BaseModel):
+        return {field.alias or name: field.annotation for name, field in type_.model_fields.items()}
+    return get_type_hints(type_) if is_typeddict(type_) else {}
