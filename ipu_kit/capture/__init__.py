@@ -1,0 +1,1 @@
+"""Turns a torch module or an ONNX file into a scoped graph."""

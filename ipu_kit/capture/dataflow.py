@@ -1,0 +1,133 @@
+"""Follows, below the tracer and operator by operator, which memory holds values that vary from run to run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ipu_kit.capture.tensors import lazy_zeros, map_tensors, tensors_in
+from ipu_kit.capture.torchscript import is_recording
+
+# These read their tensor argument's shape and dtype only.
+SHAPE_ONLY = frozenset(
+    [f"{fill}_like" for fill in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")]
+    + [f"new_{fill}" for fill in ("empty", "empty_strided", "zeros", "ones", "full", "tensor")]
+)
+# torch also tags operators as random that merely could be, such as attention with its dropout off.
+_RANDOM = frozenset(
+    "rand rand_like randn randn_like randint randint_like randperm random bernoulli normal uniform multinomial "
+    "exponential geometric cauchy log_normal poisson binomial native_dropout _standard_gamma "
+    "_sample_dirichlet".split()
+)
+_VALUE_DEPENDENT_SHAPE = frozenset(
+    "nonzero masked_select unique_dim unique_consecutive _unique _unique2 bincount repeat_interleave "
+    "_pack_padded_sequence".split()
+)
+_WORTH_SKIPPING = 1 << 14  # elements; below this the real operator is faster than its meta kernel
+
+
+@dataclass
+class Memory:
+    """What is known about one storage."""
+
+    varying: bool = False  # depends on an input, a weight or random numbers
+    temporary: bool = False  # made during this call of forward, so writing to it changes no state
+    hollow: bool = False  # depends on a weight on the meta device, so its values mean nothing
+    writes: int = 0
+
+
+@dataclass
+class Events:
+    """What happened inside one torch function."""
+
+    random: bool = False
+    scalar_read: bool = False  # a varying tensor was turned into a number
+    dynamic_shapes: list[str] = field(default_factory=list)
+
+
+class Dataflow(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        # The weak references keep a freed storage's address from being used again.
+        self._memories: dict[int, tuple[StorageWeakRef, Memory]] = {}
+        self.events = Events()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # saves torch the seconds that importing dynamo takes
+
+    def memory(self, tensor: torch.Tensor) -> Memory:
+        try:
+            storage = tensor.untyped_storage()
+        except (NotImplementedError, RuntimeError):  # sparse tensors, and those inside vmap
+            return self._storageless(tensor)
+        if storage._cdata not in self._memories:
+            self._memories[storage._cdata] = StorageWeakRef(storage), Memory()
+        return self._memories[storage._cdata][1]
+
+    def _storageless(self, tensor: torch.Tensor) -> Memory:
+        functorch = torch._C._functorch
+        if functorch.is_functorch_wrapped_tensor(tensor):
+            return self.memory(functorch.get_unwrapped(tensor))
+        return self.memory(tensor._values()) if tensor.is_sparse else Memory()
+
+    def varies(self, value: Any) -> bool:
+        return any(self.memory(tensor).varying for tensor in tensors_in(value))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            return self._run(func, args, kwargs or {})
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = func.overloadpacket.__name__.rstrip("_")
+        operands = list(tensors_in((args, kwargs)))
+        given = [self.memory(tensor) for tensor in operands]
+        read = [] if name in SHAPE_ONLY else given
+        varying, hollow = any(memory.varying for memory in read), any(memory.hollow for memory in read)
+        if varying:
+            self._note_value_use(name, args)
+        self.events.random |= name in _RANDOM
+        skip = hollow and not func.is_view and any(tensor.numel() > _WORTH_SKIPPING for tensor in operands)
+        result = _without_computing(func, args, kwargs) if skip else func(*args, **kwargs)
+        for tensor in tensors_in(result):
+            memory = self.memory(tensor)
+            is_new = name == "lift_fresh" or all(memory is not other for other in given)
+            if is_new or func._schema.is_mutable:
+                memory.varying |= varying or name in _RANDOM
+                memory.hollow |= hollow
+                memory.temporary |= is_new
+                memory.writes += 1
+        return result
+
+    def _note_value_use(self, name: str, args: Any) -> None:
+        if name == "_local_scalar_dense":
+            self.events.scalar_read |= is_recording()
+        elif name in _VALUE_DEPENDENT_SHAPE:
+            self.events.dynamic_shapes.append(name.lstrip("_"))
+        elif name == "index" and self.varies([index for index in tensors_in(args[1]) if is_mask(index)]):
+            self.events.dynamic_shapes.append("indexing with a mask")
+
+
+def is_mask(index: Any) -> bool:
+    return isinstance(index, torch.Tensor) and index.dtype in (torch.bool, torch.uint8)
+
+
+def _without_computing(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Zeros in place of the operator's result."""
+    if func._schema.is_mutable and func.overloadpacket.__name__.endswith("_"):
+        return args[0]
+    meta_args, meta_kwargs = map_tensors(_on_meta, (args, kwargs))
+    if "device" in meta_kwargs:
+        meta_kwargs["device"] = torch.device("meta")
+    try:
+        return map_tensors(lazy_zeros, func(*meta_args, **meta_kwargs))
+    except (NotImplementedError, RuntimeError):  # no meta kernel, or an error that the real one words better
+        return func(*args, **kwargs)
+
+
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")

@@ -1,0 +1,33 @@
+"""Collects, during a trace, the places of operators and the problems found at them."""
+
+from __future__ import annotations
+
+from ipu_kit.capture.sites import Link, ScopeTracker, source_line
+from ipu_kit.errors import Problem
+
+STATE_FIX = (
+    "Pass the state in as an input and return the new one as an output, or keep it fixed "
+    "(for a stock layer, put it in eval mode)."
+)
+
+
+class Findings:
+    def __init__(self, tracker: ScopeTracker) -> None:
+        self._tracker = tracker
+        self._problems: dict[Problem, None] = {}
+        self.sites: dict[tuple[Link, str], int] = {}
+
+    @property
+    def problems(self) -> list[Problem]:
+        return list(self._problems)
+
+    def site(self) -> int:
+        """A number for the present scope and source line."""
+        return self.sites.setdefault((self._tracker.current, source_line()), len(self.sites))
+
+    def report(self, message: str, fix: str, kind: str = "capture") -> None:
+        """Note a problem at the present scope and source line."""
+        self.add(Problem(kind, message, fix, str(self._tracker.current), source_line()))
+
+    def add(self, problem: Problem) -> None:
+        self._problems[problem] = None

@@ -1,0 +1,113 @@
+"""Rewrites of attention, normalisation, dropout and embeddings."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ipu_kit.capture.rewrites.table import Refusal, rewrites
+
+
+@rewrites("scaled_dot_product_attention")
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    # Scaling first keeps the products within fp16's range.
+    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.transpose(-2, -1)
+    if is_causal:
+        scores = scores + _bias(torch.ones(scores.shape[-2:], dtype=torch.bool).tril())
+    if attn_mask is None:
+        return functional.dropout(scores.softmax(-1), dropout_p) @ value
+    # A query that may attend to nothing yields zeros, not NaN.
+    allowed = attn_mask if attn_mask.dtype == torch.bool else attn_mask > -math.inf
+    attends = allowed.any(-1, keepdim=True)
+    bias = torch.where(attends, _bias(attn_mask) if allowed is attn_mask else attn_mask, 0.0)
+    return (functional.dropout((scores + bias).softmax(-1), dropout_p) @ value) * attends.to(value.dtype)
+
+
+def _bias(allowed: Tensor) -> Tensor:
+    return torch.where(allowed, 0.0, -math.inf)
+
+
+@rewrites("embedding")
+def embedding(
+    weight: Tensor,
+    indices: Tensor,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Any:
+    learns = weight.requires_grad and torch.is_grad_enabled()
+    if learns and scale_grad_by_freq:
+        raise Refusal("PopART cannot scale an embedding's gradient by frequency.", "Turn it off.", "gradient")
+    if padding_idx < 0 and not scale_grad_by_freq:
+        return NotImplemented
+    rows = torch.embedding(weight, indices)
+    return torch.where((indices == padding_idx).unsqueeze(-1), rows.detach(), rows) if learns else rows
+
+
+@rewrites("rms_norm")
+def rms_norm(
+    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    mean_square = (input * input).mean(list(range(-len(normalized_shape), 0)), keepdim=True)
+    normalized = input * torch.rsqrt(mean_square + (torch.finfo(input.dtype).eps if eps is None else eps))
+    return normalized if weight is None else normalized * weight
+
+
+@rewrites("_weight_norm")
+def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    axes = [axis for axis in range(v.dim()) if dim == -1 or axis != dim % v.dim()]
+    squares = (v * v).sum(axes, keepdim=True) if axes else v * v
+    return v * (g / squares.sqrt())
+
+
+@rewrites("dropout")
+def dropout(input: Tensor, p: float, train: bool) -> Any:
+    if not train or p == 0:
+        return input
+    return input * 0 if p == 1 else NotImplemented
+
+
+@rewrites("feature_dropout")
+def feature_dropout(input: Tensor, p: float, train: bool) -> Tensor:
+    if not train or p == 0:
+        return input
+    return input * _keep(_channels(input), p) * (1 / (1 - p) if p < 1 else 0.0)
+
+
+@rewrites("alpha_dropout")
+def alpha_dropout(input: Tensor, p: float, train: bool, shape: Sequence[int] | None = None) -> Tensor:
+    if not train or p in (0, 1):
+        return dropout(input, p, train)
+    saturation = -1.7580993408473766  # SELU's limit, to which dropped units are set
+    keep = _keep(input.shape if shape is None else shape, p)
+    gain = ((1 - p) * (1 + p * saturation**2)) ** -0.5
+    return (input * keep + (1 - keep - p) * saturation) * gain
+
+
+@rewrites("feature_alpha_dropout")
+def feature_alpha_dropout(input: Tensor, p: float, train: bool) -> Tensor:
+    return alpha_dropout(input, p, train, _channels(input))
+
+
+def _channels(input: Tensor) -> list[int]:
+    return [*input.shape[:2], *[1] * (input.dim() - 2)]
+
+
+def _keep(shape: Sequence[int], p: float) -> Tensor:
+    return (torch.rand(shape) >= p).float()

@@ -1,0 +1,40 @@
+"""The table of rewrites, by the name of the function or method."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+Rewrite = TypeVar("Rewrite", bound="Callable[..., Any]")
+
+REWRITES: dict[str, Callable[..., Any]] = {}
+
+
+class Refusal(Exception):
+    """A call that no graph can hold. Its arguments are the message, the fix and, optionally, the kind."""
+
+
+@dataclass(frozen=True)
+class OnnxOp:
+    """A rewrite's answer that the call is exactly this ONNX operator. Omitted inputs come last."""
+
+    op: str
+    inputs: Sequence[Tensor | None]
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+
+
+def rewrites(*names: str) -> Callable[[Rewrite], Rewrite]:
+    def register(function: Rewrite) -> Rewrite:
+        REWRITES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def per_axis(sizes: int | Sequence[int], rank: int) -> list[int]:
+    """A size for each spatial axis, from torch's one-or-many form."""
+    listed = [int(size) for size in sizes] if isinstance(sizes, Sequence) else [int(sizes)]
+    return listed * rank if len(listed) == 1 else listed

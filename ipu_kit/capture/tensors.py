@@ -1,0 +1,52 @@
+"""Small helpers for torch tensors, alone or nested in arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, (tuple, list, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
+    elif isinstance(value, slice):
+        yield from tensors_in((value.start, value.stop, value.step))
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `function` inside plain tuples, lists and dicts."""
+    if type(value) in (tuple, list):
+        return type(value)([map_leaves(function, item) for item in value])
+    if type(value) is dict:
+        return {key: map_leaves(function, item) for key, item in value.items()}
+    return function(value)
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, value)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).rpartition(".")[2]
+
+
+def to_array(tensor: torch.Tensor) -> np.ndarray:
+    """A view of the tensor where NumPy has its dtype; bfloat16 is widened to float32."""
+    tensor = tensor.detach().cpu()
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def lazy_zeros(like: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """CPU zeros with the shape and strides of `like`, which take no memory until they are written."""
+    result = torch.empty(0, dtype=dtype or like.dtype, device="cpu")
+    if like.numel() == 0:
+        return result.new_empty(like.shape)
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.stride()))
+    memory = torch.from_numpy(np.zeros(extent * result.element_size(), np.uint8))
+    return result.set_(memory.untyped_storage(), 0, like.shape, like.stride())

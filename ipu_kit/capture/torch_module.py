@@ -1,0 +1,231 @@
+"""Captures a torch module, and its loss, as a scoped graph of one micro-batch."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ipu_kit.capture import torchscript
+from ipu_kit.capture.assembly import add_nodes, tensor_type
+from ipu_kit.capture.autograd import captured_functions
+from ipu_kit.capture.dataflow import Dataflow
+from ipu_kit.capture.failures import explain_failure
+from ipu_kit.capture.findings import Findings
+from ipu_kit.capture.interceptor import Interceptor
+from ipu_kit.capture.model_state import ModelState, traced_copy
+from ipu_kit.capture.module_checks import ModuleChecks
+from ipu_kit.capture.outputs import named_outputs, unused_name
+from ipu_kit.capture.sites import ScopeTracker
+from ipu_kit.capture.tensors import dtype_name, tensors_in
+from ipu_kit.errors import ModelError, Problem, raise_problems
+from ipu_kit.graph.ir import Graph, Port, Weight
+from ipu_kit.graph.onnx_import import safe_name
+
+
+def capture_module(
+    module: torch.nn.Module,
+    args: Mapping[str, Any],
+    kwargs: Mapping[str, Any],
+    *,
+    loss: Callable[[Any, Tensor], Tensor] | None,
+    target: tuple[str, Tensor] | None,
+    training: bool,
+    trained: Collection[str],
+    batched: bool = True,
+) -> Graph:
+    """Trace `module(*args.values(), **kwargs)`, then `loss(output, target)`. The module is left as it was.
+
+    Each tensor argument, and then the target, becomes an input; other arguments are fixed. `trained` names the
+    parameters that the optimizer updates. `batched` says that axis 0 of every input is the batch.
+    What a static graph cannot hold is listed in the graph's `problems`; a forward that fails is a ModelError.
+    """
+    examples = _examples({**args, **kwargs}, target)
+    with torch.inference_mode(False), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        capture = _Capture(module, examples, training, trained if training else (), batched)
+        inputs = capture.inputs
+
+        def forward() -> Any:
+            positional = [inputs.get(name, value) for name, value in args.items()]
+            return module(*positional, **{name: inputs.get(name, value) for name, value in kwargs.items()})
+
+        return capture.run(forward, loss, inputs[target[0]] if target else None)
+
+
+def _examples(arguments: Mapping[str, Any], target: tuple[str, Tensor] | None) -> dict[str, Tensor]:
+    examples, problems = {}, []
+    for name, value in [*arguments.items(), *([target] if target else [])]:
+        if not isinstance(value, Tensor):
+            if any(True for _ in tensors_in(value)):
+                message = f"Input '{name}' is a {type(value).__name__} of tensors."
+                problems.append(Problem("capture", message, "Give forward one argument for each tensor."))
+        elif value.layout != torch.strided or value.is_complex() or value.is_quantized or value.is_nested:
+            message = f"Input '{name}' is sparse, nested, quantized or complex."
+            problems.append(Problem("dtype", message, "Pass a dense tensor of real numbers."))
+        else:
+            examples[name] = value
+    raise_problems(problems)
+    return examples
+
+
+class _Capture:
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        examples: dict[str, Tensor],
+        training: bool,
+        trained: Collection[str],
+        batched: bool,
+    ) -> None:
+        self._examples = examples
+        self._training = training
+        self._state = ModelState(module, trained)
+        self._weights = [slot for slot in self._state.slots if slot.is_weight]
+        self.inputs = {name: traced_copy(tensor).clone().contiguous() for name, tensor in examples.items()}
+        self._tracker = ScopeTracker(module)
+        self._findings = Findings(self._tracker)
+        self._flow = self._seed_dataflow()
+        self._checks = ModuleChecks(module, self._findings, self.inputs if batched else {})
+        self._host_floats = _host_floats([slot.original for slot in self._weights], list(examples.values()))
+        self._outputs: dict[str, torch.dtype] = {}
+        self._read: set[int] = set()
+
+    def _seed_dataflow(self) -> Dataflow:
+        flow = Dataflow()
+        for slot in self._weights:
+            memory = flow.memory(slot.stand_in)
+            memory.varying, memory.hollow = True, slot.original.is_meta
+        for tensor in self.inputs.values():
+            memory = flow.memory(tensor)
+            memory.varying = memory.temporary = True
+        return flow
+
+    def run(
+        self, forward: Callable[[], Any], loss: Callable[..., Any] | None, target: Tensor | None
+    ) -> Graph:
+        def trace(tracer: torchscript.Tracer) -> list[Tensor]:
+            with self._watching(tracer) as interceptor:
+                result = forward()
+                # Copies, since the loss may write to what it is given.
+                outputs = {name: tensor.clone() for name, tensor in named_outputs(result).items()}
+                if loss is not None:
+                    if "loss" in outputs:
+                        outputs[unused_name("model_loss", outputs)] = outputs.pop("loss")
+                    self._tracker.enter("loss", {})
+                    outputs["loss"] = _checked_loss(loss(result, target)).clone()
+                    self._tracker.exit()
+            if not outputs:
+                raise ModelError(
+                    f"The model returns {type(result).__name__}, which holds no tensor. "
+                    "Return a tensor, or a tuple, dict or dataclass of tensors."
+                )
+            return self._finish_trace(interceptor, outputs)
+
+        graph_inputs = [*self.inputs.values(), *(slot.stand_in for slot in self._weights)]
+        with self._state.swapped(self._training):
+            exported = torchscript.export(trace, graph_inputs)
+        return self._assemble(exported, has_loss=loss is not None)
+
+    @contextmanager
+    def _watching(self, tracer: torchscript.Tracer) -> Iterator[Interceptor]:
+        with tracer.paused():
+            interceptor = Interceptor(
+                tracer, self._flow, self._findings, self._state.slots, self._host_floats
+            )
+        contexts = [
+            torch.enable_grad(),
+            torch.autocast("cpu", enabled=False),
+            # No backward pass follows, so autograd need keep no activation.
+            torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)),
+            self._tracker.installed(),
+            self._checks.installed(),
+            captured_functions(interceptor),
+            self._flow,
+            interceptor.installed(),
+        ]
+        try:
+            with ExitStack() as stack:
+                for context in contexts:
+                    stack.enter_context(context)
+                yield interceptor
+        except Exception as error:
+            with tracer.paused():
+                failure = explain_failure(
+                    error, str(self._tracker.current), self._examples, self._findings.problems
+                )
+            if failure is error:
+                raise
+            raise failure from error
+
+    def _finish_trace(self, interceptor: Interceptor, outputs: dict[str, Tensor]) -> list[Tensor]:
+        with interceptor.tracer.paused():
+            for tensor in outputs.values():
+                interceptor.bindings.value(tensor)
+            self._state.count_batches()
+        self._outputs = {name: tensor.dtype for name, tensor in outputs.items()}
+        self._read = interceptor.read
+        return list(outputs.values())
+
+    def _assemble(self, exported: torchscript.Exported, *, has_loss: bool) -> Graph:
+        scopes = self._tracker.scopes()
+        graph = Graph(
+            scopes=list(scopes.values()),
+            idle_paths=self._tracker.idle_paths(),
+            opset=torchscript.OPSET,
+            training=self._training,
+            problems=[*self._findings.problems, *self._state.shared_memory_problems()],
+        )
+        self._add_state(graph)
+        weight_names = [safe_name(slot.name) for slot in self._weights]
+        for name, tensor in self.inputs.items():
+            port = Port(
+                name, unused_name(safe_name(name), weight_names), dtype_name(self._examples[name].dtype)
+            )
+            graph.inputs.append(port)
+            graph.types[port.tensor] = tensor_type(tensor.dtype, tensor.shape)
+        sites = [(scopes[link], source) for link, source in self._findings.sites]
+        tensors = add_nodes(graph, exported, [*(port.tensor for port in graph.inputs), *weight_names], sites)
+        for (name, dtype), tensor_name in zip(self._outputs.items(), tensors):
+            graph.outputs.append(Port(name, tensor_name, dtype_name(self._host_dtype(dtype))))
+        graph.loss = tensors[-1] if has_loss else None
+        self._add_weights(graph)
+        return graph
+
+    def _add_state(self, graph: Graph) -> None:
+        for slot in self._state.slots:
+            if slot.persistent:
+                graph.state[slot.name] = slot.entry(read=id(self._flow.memory(slot.stand_in)) in self._read)
+
+    def _add_weights(self, graph: Graph) -> None:
+        used = graph.consumers()
+        for slot in self._weights:
+            name = safe_name(slot.name)
+            if name in used:
+                graph.weights[name] = Weight(graph.state[slot.name].value, slot.trainable)
+                graph.types[name] = tensor_type(torch.float32, slot.stand_in.shape)
+
+    def _host_dtype(self, traced: torch.dtype) -> torch.dtype:
+        if traced == torch.float32 and len(self._host_floats) == 1:
+            return next(iter(self._host_floats))
+        return traced
+
+
+def _host_floats(weights: list[Tensor], examples: list[Tensor]) -> set[torch.dtype]:
+    """The float types that the model computes in: its weights', or else its inputs'."""
+    return {tensor.dtype for tensor in weights or examples if tensor.is_floating_point()}
+
+
+def _checked_loss(value: Any) -> Tensor:
+    if not isinstance(value, Tensor) or not value.is_floating_point():
+        found = dtype_name(value.dtype) if isinstance(value, Tensor) else type(value).__name__
+        raise ModelError(f"The loss returns {found}, not a float tensor. Return the tensor that it computes.")
+    if value.numel() != 1:
+        raise ModelError(
+            f"The loss has shape {list(value.shape)}, but it must have one element. Reduce it, say with .mean()."
+        )
+    return value
