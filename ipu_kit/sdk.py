@@ -49,7 +49,9 @@ def find(name: str) -> SdkModule:
         after_onnx = "onnx" in sys.modules
         try:
             module = importlib.import_module(name)
-        except Exception as error:  # A native library can fail in any way, and must not stop `import ipu_kit`.
+        except (
+            Exception
+        ) as error:  # A native library can fail in any way, and must not stop `import ipu_kit`.
             return _failed_imports.setdefault(name, _diagnose(name, error, after_onnx))
     if not all(hasattr(module, mark) for mark in _MARKS[name]):
         return SdkModule(

@@ -1,0 +1,162 @@
+"""Converts the graph, or some of its scopes, to fp16 without losing constants that fp16 cannot hold."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+from onnx import helper
+
+from ipu_kit.graph.ir import Graph, Node, Placement, TensorType
+
+HALF, FLOAT = np.dtype("float16"), np.dtype("float32")
+LARGEST_HALF = float(np.finfo(HALF).max)
+_SMALLEST_NORMAL_HALF = float(np.finfo(HALF).tiny)
+# A finite constant this large stands for infinity, as in an attention mask.
+_STANDS_FOR_INFINITY = 1e9
+# Large enough to vanish under a softmax, and small enough that the sum of two masks is finite.
+_HALF_MASK = 30_000.0
+
+_VIEWS = frozenset(
+    {"Concat", "Detach", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
+)  # fmt: skip
+_BOUNDS = frozenset({"Clip", "Greater", "Less", "Max", "Min"})
+_MASKING = _VIEWS | {"Add", "Equal", "Pad", "Sub", "Where"}
+_REDUCTIONS = frozenset({"ReduceL2", "ReduceMean", "ReduceSum", "ReduceSumSquare"})
+# A value that fp16 cannot hold stays in fp32 through these, until an operator of another kind reads it.
+_KEEP_WIDTH = (
+    _MASKING | _BOUNDS | {"Div", "Log", "Mul", "Neg", "Pow", "Reciprocal", "Scale", "Softmax", "Sqrt"}
+)
+_DTYPE_ATTRIBUTES = {
+    "Cast": "to",
+    **{f"Random{kind}": "dtype" for kind in ("Normal", "Uniform", "NormalLike", "UniformLike")},
+}
+
+
+def set_precision(graph: Graph, default: str | None) -> Graph:
+    """Run each node in its scope's `precision`, else in `default`, else as it is."""
+    asked = {node: node.settings.get("precision", default) for node in graph.nodes}
+    if not any(asked.values()):
+        return graph
+    dtypes = {node: HALF if name == "fp16" else FLOAT for node, name in asked.items() if name}
+    dtypes.update(
+        dict.fromkeys(_needing_fp32(graph, {node for node in dtypes if dtypes[node] == HALF}), FLOAT)
+    )
+    converter = _Converter(graph, dtypes)
+    for node in graph.nodes:
+        converter.add(node)
+    return converter.finish()
+
+
+def _data_inputs(graph: Graph, node: Node) -> list[int]:
+    """The inputs that share the node's float type. Resize's scales and the like stay in fp32."""
+    count = 1 if node.op in ("Resize", "Upsample") else len(node.inputs)
+    return [index for index, name in enumerate(node.inputs[:count]) if name and graph.types[name].is_float]
+
+
+def _magnitude(value: np.ndarray) -> float:
+    return float(np.abs(value[np.isfinite(value)]).max(initial=0.0))
+
+
+def _needing_fp32(graph: Graph, half_nodes: set[Node]) -> set[Node]:
+    producers = graph.producers()
+    magnitudes = {
+        name: _magnitude(value) for name, value in graph.constants.items() if value.dtype.kind == "f"
+    }
+    wide: set[Node] = set()
+    for node in (node for node in graph.nodes if node in half_nodes):
+        inputs = [node.inputs[index] for index in _data_inputs(graph, node)]
+        sizes = [magnitudes[name] for name in inputs if name in magnitudes]
+        sizes += [abs(node.attrs.get("scale", 1.0))] if node.op == "Scale" else []
+        if any(0 < size < _SMALLEST_NORMAL_HALF for size in sizes):
+            wide.update([node, *_sum_of_squares_before(node, producers)])
+        elif any(size > LARGEST_HALF and not _may_saturate(graph, node, size, producers) for size in sizes) or (node.op in _KEEP_WIDTH and any(producers.get(name) in wide for name in inputs)):
+            wide.add(node)
+    return wide & half_nodes
+
+
+def _sum_of_squares_before(node: Node, producers: dict[str, Node]) -> list[Node]:
+    """The variance to which `node` adds an epsilon. Its squares overflow long before its inputs do."""
+    reductions = [
+        producers[name] for name in node.inputs if name in producers and producers[name].op in _REDUCTIONS
+    ]
+    terms = [producers[reduction.inputs[0]] for reduction in reductions if reduction.inputs[0] in producers]
+    return reductions + [term for term in terms if term.op in ("Mul", "Pow")]
+
+
+def _may_saturate(graph: Graph, node: Node, size: float, producers: dict[str, Node]) -> bool:
+    """Whether the largest fp16 values serve `node` as well as its constant of this size."""
+    if size < _STANDS_FOR_INFINITY:
+        return False
+    if node.op == "Mul":
+        return all(name in graph.constants or _is_mask(graph, name, producers) for name in node.inputs)
+    return node.op in _MASKING or node.op in _BOUNDS
+
+
+def _is_mask(graph: Graph, name: str, producers: dict[str, Node]) -> bool:
+    """Whether the tensor is whole numbers cast to float, as in `1 - attention_mask`."""
+    node = producers.get(name)
+    if not graph.types[name].is_float:
+        return True
+    if node is None or (node.op not in _VIEWS and node.op not in ("Cast", "Sub")):
+        return False
+    return all(source in graph.constants or _is_mask(graph, source, producers) for source in node.inputs)
+
+
+class _Converter:
+    def __init__(self, graph: Graph, dtypes: dict[Node, np.dtype]) -> None:
+        self._source = graph
+        self._dtypes = dtypes
+        self._graph = graph.copy()
+        self._graph.nodes = []
+        self._converted: dict[tuple[str, np.dtype, Placement | float], str] = {}
+        consumers = graph.consumers()
+        for name in (*graph.weights, *(port.tensor for port in graph.inputs)):
+            if graph.types[name].is_float and consumers[name]:
+                widest = np.result_type(
+                    *(dtypes.get(node, graph.types[name].dtype) for node in consumers[name])
+                )
+                self._graph.types[name] = TensorType(widest, graph.types[name].shape)
+
+    def add(self, node: Node) -> None:
+        asked = self._dtypes.get(node)
+        inputs, attrs = list(node.inputs), node.attrs
+        # A Cast takes any type, so converting its input would only add a second one.
+        for index in _data_inputs(self._source, node) if node.op != "Cast" else ():
+            name = inputs[index]
+            inputs[index] = self._as(name, self._source.types[name].dtype if asked is None else asked, node)
+        floats = [name for name in node.outputs if name and self._source.types[name].is_float]
+        if asked is not None and floats:
+            self._graph.types.update(
+                {name: TensorType(asked, self._source.types[name].shape) for name in floats}
+            )
+            if node.op in _DTYPE_ATTRIBUTES:
+                attrs = {**attrs, _DTYPE_ATTRIBUTES[node.op]: helper.np_dtype_to_tensor_dtype(asked)}
+        self._graph.nodes.append(replace(node, inputs=tuple(inputs), attrs=attrs))
+
+    def finish(self) -> Graph:
+        read = {name for node in self._graph.nodes for name in node.inputs}
+        self._graph.constants = {name: value for name, value in self._graph.constants.items() if name in read}
+        return self._graph
+
+    def _as(self, name: str, dtype: np.dtype, reader: Node) -> str:
+        graph = self._graph
+        if graph.types[name].dtype == dtype:
+            return name
+        limit = LARGEST_HALF if reader.op in _BOUNDS else _HALF_MASK
+        key = (name, dtype, limit if name in graph.constants else reader.placement)
+        if key not in self._converted:
+            output = self._converted[key] = f"{name}@{dtype.name}_{len(self._converted)}"
+            graph.types[output] = TensorType(dtype, graph.types[name].shape)
+            if name in graph.constants:
+                graph.constants[output] = _saturated(graph.constants[name], dtype, limit)
+            else:
+                attrs = {"to": helper.np_dtype_to_tensor_dtype(dtype)}
+                cast = replace(reader, op="Cast", domain="", inputs=(name,), outputs=(output,), attrs=attrs)
+                graph.nodes.append(cast)
+        return self._converted[key]
+
+
+def _saturated(value: np.ndarray, dtype: np.dtype, limit: float) -> np.ndarray:
+    too_large = np.isfinite(value) & (np.abs(value) > np.finfo(dtype).max)
+    return np.where(too_large, np.copysign(limit, value), value).astype(dtype)

@@ -1,0 +1,70 @@
+"""What the host must know about the tensors that it streams: their size, and the indices they may hold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ipu_kit.errors import Problem
+from ipu_kit.graph.ir import Graph, Node
+
+# Poplar's host exchange buffer (HEXOPT in PopART's session.hpp). A larger stream fails at the end of a compile.
+LARGEST_STREAM_BYTES = 128 * 2**20
+_SAME_VALUES = frozenset(
+    {"Cast", "Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+)
+
+
+def oversized_streams(graph: Graph) -> list[Problem]:
+    smaller = "Lower `micro_batch_size` or set `enable_fp16`"
+    sides = (
+        ("input", graph.inputs, f"{smaller}, or send uint8 and cast it in the model."),
+        ("output", graph.outputs, f"{smaller}, reduce it in the model, or leave it out with `outputs`."),
+    )
+    return [
+        Problem(
+            "stream",
+            f"The {side} {port.name!r} takes {graph.types[port.tensor].nbytes / 2**20:.0f} MiB in each "
+            f"micro-batch, and a host stream carries at most {LARGEST_STREAM_BYTES // 2**20} MiB.",
+            fix,
+        )
+        for side, ports, fix in sides
+        for port in ports
+        if port.tensor in graph.types and graph.types[port.tensor].nbytes > LARGEST_STREAM_BYTES
+    ]
+
+
+@dataclass(frozen=True)
+class IndexRange:
+    """An input picks one of `count` rows or classes. An IPU does not check that, and would read garbage."""
+
+    count: int
+    reader: str
+    ignored: int | None = None
+
+
+def index_ranges(graph: Graph) -> dict[str, list[IndexRange]]:
+    """For each integer input, by tensor name, the lookups that read it unchanged."""
+    consumers = graph.consumers()
+
+    def ranges(name: str) -> Iterator[IndexRange]:
+        for node in consumers[name]:
+            if node.op in _SAME_VALUES and graph.types[node.outputs[0]].dtype.kind in "iu":
+                yield from ranges(node.outputs[0])
+            elif node.op in ("Gather", "Nll") and node.inputs[1] == name:
+                yield _range_of(graph, node)
+
+    return {
+        port.tensor: list(dict.fromkeys(ranges(port.tensor)))
+        for port in graph.inputs
+        if graph.types[port.tensor].dtype.kind in "iu"
+    }
+
+
+def _range_of(graph: Graph, node: Node) -> IndexRange:
+    shape = graph.types[node.inputs[0]].shape
+    if node.op == "Nll":
+        return IndexRange(shape[-1], "the loss", node.attrs.get("ignoreIndex"))
+    return IndexRange(
+        shape[node.attrs.get("axis", 0)], repr(str(node.scope)) if node.scope.path else "the model"
+    )

@@ -1,0 +1,1 @@
+"""Builds sessions and runs them, on the Poplar SDK or on the emulator."""

@@ -1,0 +1,161 @@
+"""Checks the arrays that a step is given, and puts its results back in row order.
+
+PopART reads a step's inputs as [batches per step, accumulation, replicas, micro batch, ...], which is the
+user's rows in their own order, so nothing has to be rearranged.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ipu_kit.errors import ModelError, near_matches
+from ipu_kit.graph.batch_axes import batch_axes
+from ipu_kit.graph.ir import Graph, Port, TensorType
+from ipu_kit.graph.streams import IndexRange, index_ranges
+from ipu_kit.runtime.arrays import numpy_dtype, to_numpy, to_torch
+
+# The kinds of array that an input of each kind takes. Any other would lose values, or is a mix-up of inputs.
+_ACCEPTED_KINDS = {"f": "f", "i": "iub", "u": "iub", "b": "b"}
+
+
+@dataclass(frozen=True)
+class StepShape:
+    """How many rows one call takes."""
+
+    micro_batch_size: int
+    accumulation_factor: int = 1
+    replicas: int = 1
+    batches_per_step: int = 1
+    batched: bool = True  # if not, no batching option is set, and shapes are taken as they are
+
+    @property
+    def micro_batches(self) -> int:
+        return self.accumulation_factor * self.replicas * self.batches_per_step
+
+    @property
+    def rows(self) -> int:
+        return self.micro_batch_size * self.micro_batches
+
+    def __str__(self) -> str:
+        return (
+            f"{self.rows} (micro_batch_size {self.micro_batch_size} x accumulation_factor {self.accumulation_factor}"
+            f" x replicated_graph_count {self.replicas} x batches_per_step {self.batches_per_step})"
+        )
+
+
+class _Input:
+    def __init__(self, port: Port, type_: TensorType, step: StepShape, ranges: Sequence[IndexRange]) -> None:
+        self.port, self.type, self._step, self._ranges = port, type_, step, ranges
+        self._shape = (step.rows, *type_.shape[1:]) if step.batched else type_.shape
+        self._kinds = _ACCEPTED_KINDS[type_.dtype.kind]
+
+    def stream(self, array: np.ndarray) -> np.ndarray:
+        """`array` as PopART needs it; the same memory if it is that already."""
+        if array.shape != self._shape:
+            raise self._wrong_shape(array.shape)
+        if array.dtype.kind not in self._kinds:
+            raise ModelError(
+                f"The input {self.port.name!r} must be {self.port.host_dtype}, as in the example, not {array.dtype}. "
+                "Convert it, or check the order of the inputs."
+            )
+        if array.dtype.kind in "iu" and array.size and (self._ranges or array.dtype != self.type.dtype):
+            self._check_range(array)
+        return np.asarray(array, self.type.dtype, order="C")
+
+    def _wrong_shape(self, shape: tuple[int, ...]) -> ModelError:
+        name = self.port.name
+        if shape and self._shape and shape[1:] == self._shape[1:]:
+            return ModelError(
+                f"The input {name!r} has {shape[0]} rows, but a step takes {self._step}. Batch the data by "
+                "session.samples_per_step with drop_last=True; in inference, `predict` takes any number."
+            )
+        return ModelError(
+            f"The input {name!r} has shape {list(shape)}, but the session was built for {list(self._shape)}. "
+            "Shapes are fixed on an IPU: pad the data, or build with an example of this shape."
+        )
+
+    def _check_range(self, array: np.ndarray) -> None:
+        low, high, limits = int(array.min()), int(array.max()), np.iinfo(self.type.dtype)
+        if low < limits.min or high > limits.max:
+            raise ModelError(
+                f"The input {self.port.name!r} holds {low if low < limits.min else high}, which does not fit the "
+                f"{self.type.dtype} that it is on the IPU."
+            )
+        for allowed in (allowed for allowed in self._ranges if low < 0 or high >= allowed.count):
+            outside = array[((array < 0) | (array >= allowed.count)) & (array != allowed.ignored)]
+            if outside.size:
+                raise ModelError(
+                    f"The input {self.port.name!r} holds {outside[0]}, but {allowed.reader} takes only 0 to "
+                    f"{allowed.count - 1}. Check the data against the model's vocabulary or classes."
+                )
+
+
+@dataclass(frozen=True)
+class Output:
+    port: Port
+    batch_axis: int | None
+    stacked: bool  # has one entry for each micro-batch
+
+    def from_stream(self, results: Mapping[str, np.ndarray]) -> np.ndarray:
+        """From [micro-batches, *tensor] to the shape that the user gets."""
+        array = results[self.port.tensor]
+        if self.stacked:
+            return array
+        count, *shape = array.shape
+        return array.reshape([count * shape[0], *shape[1:]] if shape else ())
+
+
+class Batching:
+    def __init__(self, graph: Graph, step: StepShape) -> None:
+        ranges = index_ranges(graph)
+        self.step = step
+        self.inputs = {
+            port.name: _Input(port, graph.types[port.tensor], step, ranges.get(port.tensor, ()))
+            for port in graph.inputs
+        }
+        axes = batch_axes(graph, step.micro_batch_size)
+        self.outputs = [
+            Output(
+                port,
+                axes[port.tensor],
+                port.tensor == graph.loss or (step.batched and axes[port.tensor] != 0),
+            )
+            for port in graph.outputs
+        ]
+
+    def arrays(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], bool]:
+        """The inputs by name, and whether they came as tensors."""
+        given = dict(zip(self.inputs, inputs), **named)
+        if len(inputs) + len(named) != len(self.inputs) or given.keys() != self.inputs.keys():
+            raise self._wrong_inputs(inputs, named)
+        arrays = {name: to_numpy(value, f"The input {name!r}") for name, value in given.items()}
+        return arrays, any(isinstance(value, torch.Tensor) for value in given.values())
+
+    def streams(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return {input_.port.tensor: input_.stream(arrays[name]) for name, input_ in self.inputs.items()}
+
+    def results(self, arrays: Sequence[np.ndarray], as_tensors: bool) -> dict[str, Any]:
+        """One array for each output, named and in the model's own dtypes."""
+        results: dict[str, Any] = {}
+        seen = set()
+        for output, array in zip(self.outputs, arrays):
+            port = output.port
+            array = array.astype(numpy_dtype(port.host_dtype), copy=port.tensor in seen)
+            results[port.name] = to_torch(array, port.host_dtype) if as_tensors else array
+            seen.add(port.tensor)
+        return results
+
+    def _wrong_inputs(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> ModelError:
+        unknown = [name for name in named if name not in self.inputs]
+        given = ", ".join([f"{len(inputs)} by position", *named])
+        hint = near_matches(unknown[0], self.inputs) if unknown else ""
+        if len(inputs) == 1 and isinstance(inputs[0], (Mapping, tuple, list)):
+            hint = f" Unpack the batch: run({'**' if isinstance(inputs[0], Mapping) else '*'}batch)."
+        return ModelError(
+            f"The session takes the inputs {', '.join(self.inputs)}, but was given {given}.{hint}"
+        )
