@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 import numpy as np
 
@@ -79,8 +79,13 @@ def unused_settings(graph: Graph, key: str, served: Collection[Node], needs: str
             "config",
             f"`{key}` has no effect here: the scope holds no {needs}.",
             "Set it on a scope that holds one, or remove it.",
-            ".".join(os.path.commonprefix([node.scope.path for node in nodes])),
+            _common_scope(nodes),
         )
         for nodes in groups.values()
         if not any(node in served for node in nodes)
     ]
+
+
+def _common_scope(nodes: list[Node]) -> str:
+    levels = zip(*(node.scope.path for node in nodes))
+    return ".".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))

@@ -45,7 +45,7 @@ def share(value: Any, group: Any) -> list[Any]:
 
 @dataclass(frozen=True)
 class _Call:
-    """What one rank asks for. All ranks judge all calls, so that they raise together and none is left waiting."""
+    """What one rank asks for. All ranks judge all calls, so they raise together and none waits."""
 
     fault: str = ""
     common: dict[str, object] = field(default_factory=dict)  # what must be equal on all ranks
@@ -98,7 +98,7 @@ class _Exchange(torch.autograd.Function):
         return route.scatter(rows) if scatter else route.gather(rows)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         return _Exchange.apply(gradient, ctx.route, not ctx.scatter), None, None
 
 

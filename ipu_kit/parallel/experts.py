@@ -139,7 +139,7 @@ class MixtureOfExperts(nn.Module):
         ), balance_loss
 
     def _run_in_slots(self, tokens: torch.Tensor, routes: _Routes) -> torch.Tensor:
-        """With static shapes: every expert runs on all its slots, and what the empty ones give is never read."""
+        """With static shapes: every expert runs on all its slots. What the empty ones give is unused."""
         if self.group is not None:
             raise ModelError(
                 "A session needs all the experts in one process. Build the layer without `group`."
@@ -153,7 +153,7 @@ class MixtureOfExperts(nn.Module):
         queues = tokens.index_select(0, token_of_choice.index_select(0, occupant)).split(slots)
         results = []
         for index, (expert, queue) in enumerate(zip(self.experts, queues)):
-            with NameScopeHelper("", ipu_offset=index * self.ipus // self.num_experts):
+            with NameScopeHelper(ipu_offset=index * self.ipus // self.num_experts):
                 results.append(expert(queue))
         return _joined(results, [slots] * len(results)).index_select(0, place * routes.kept.long())
 

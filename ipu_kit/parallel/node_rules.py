@@ -123,10 +123,10 @@ def _on_floats(rule: _Rule) -> _Rule:
 _Rule = Callable[[Graph, Node], Optional[Notation]]
 
 _ELEMENTWISE = """
-    Abs Acos Acosh Add And Asin Asinh Atan Atan2 Atanh Cast Ceil Clip Cos Cosh Detach Div Dropout Elu Equal Erf
-    Exp Expm1 Floor Fmod Gelu GeluErf Greater HardSigmoid Identity IsInf IsNaN LeakyRelu Less Log Log1p Max Mean
-    Min Mod Mul NearbyInt Neg Not Or Pow Reciprocal Relu Remainder Round Scale Selu Shrink Sigmoid Sign Sin Sinh
-    Softplus Softsign Sqrt Sub Sum Swish Tan Tanh ThresholdedRelu Where
+    Abs Acos Acosh Add And Asin Asinh Atan Atan2 Atanh Cast Ceil Clip Cos Cosh Detach Div Dropout Elu Equal
+    Erf Exp Expm1 Floor Fmod Gelu GeluErf Greater HardSigmoid Identity IsInf IsNaN LeakyRelu Less Log Log1p
+    Max Mean Min Mod Mul NearbyInt Neg Not Or Pow Reciprocal Relu Remainder Round Scale Selu Shrink Sigmoid
+    Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Swish Tan Tanh ThresholdedRelu Where
 """
 
 _RULES: dict[str, _Rule] = {

@@ -106,8 +106,8 @@ def _warn_of_idle_shards(graph: Graph, pins: Mapping[str, DimsMapping], sharding
     for tensor in pins:
         if tensor in sharding.mappings and tensor not in read_in_blocks:
             warnings.warn(
-                f"Sharding {state_name(graph, tensor)!r} saves no memory: the operator that applies it to the "
-                "inputs cannot be split along that axis, so the blocks are joined on one IPU.",
+                f"Sharding {state_name(graph, tensor)!r} saves no memory: the operator that applies it to "
+                "the inputs cannot be split along that axis, so the blocks are joined on one IPU.",
                 IpuKitWarning,
                 stacklevel=2,
             )

@@ -89,7 +89,7 @@ def _mark(
 
 
 def _dimensions(graph: Graph, node: Node) -> dict[str, int]:
-    """The sizes that PopART's three modes cut, in `[input_channels, reducing_dim] @ [.., output_channels]`."""
+    """The size that each mode cuts, in `[input_channels, reducing_dim] @ [.., output_channels]`."""
     left, right = (graph.types[name].shape for name in node.inputs[:2])
     left = left[::-1] if node.attrs.get("transA") else left
     right = right[::-1] if node.attrs.get("transB") else right

@@ -1,4 +1,4 @@
-"""Rewrites a graph so that each cut operator runs block by block, with the sums, concats and slices between."""
+"""Rewrites each cut operator to run block by block, with the sums, concats and slices in between."""
 
 from __future__ import annotations
 

@@ -54,15 +54,15 @@ def weight_only_linear(
     weight_dtype: str = "int8",
     group_size: int = -1,
 ) -> Array:
-    """`x @ w + bias` in the dtype of `x`, where `weight` and `weight_scale` come from `weight_quantize(w)`."""
+    """`x @ w + bias` in the dtype of `x`, with `weight` and `weight_scale` from `weight_quantize(w)`."""
     if weight_scale is None:
         raise ConfigError("weight_scale is missing. Pass the scale that weight_quantize returned.")
     inputs, scale = _floats(x, "x"), _floats(weight_scale, "weight_scale").detach()
     matrix = _dequantize(_tensor(weight, "weight"), scale, _largest(weight_dtype, "weight_dtype"), group_size)
     if inputs.shape[-1:] != matrix.shape[:1]:
         raise ConfigError(
-            f"x of shape {list(inputs.shape)} does not fit a weight of shape {list(matrix.shape)}. The weight "
-            "is [inputs, outputs]: transpose that of a torch.nn.Linear before quantising it."
+            f"x of shape {list(inputs.shape)} does not fit a weight of shape {list(matrix.shape)}. "
+            "A weight is [inputs, outputs]: transpose that of a torch.nn.Linear before quantising it."
         )
     wide = _widen(inputs)
     result = wide @ matrix.to(wide.dtype)

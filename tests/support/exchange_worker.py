@@ -1,4 +1,4 @@
-"""Runs the checks of `global_scatter`, `global_gather` and the mixture on real processes: `python FILE 2 DIR`."""
+"""Checks the exchange and the mixture on real processes: `python -m support.exchange_worker RANKS DIR`."""
 
 import copy
 import datetime
