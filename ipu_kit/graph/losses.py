@@ -132,7 +132,7 @@ def _check_target(
 
     if not output.is_float or not output.shape:
         raise ModelError(
-            f"{loss} needs a float output with a batch axis, and {output_name!r} is {output.dtype} {list(output.shape)}."
+            f"{loss} needs a batch of floats, and {output_name!r} is {output.dtype} {list(output.shape)}."
         )
     if sizes(target) != sizes(expected) or (target.is_float and not expected.is_float):
         kind = (

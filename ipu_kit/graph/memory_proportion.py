@@ -9,7 +9,8 @@ from ipu_kit.graph.ir import Graph, Node
 
 ATTRIBUTE = "__available_memory"
 _PLANNED_OPS = frozenset(
-    {"Conv", "ConvTranspose", "Gather", "Gemm", "LSTM", "MatMul", "Scatter", "ScatterElements", "ScatterReduce", "Sort", "TopK"}
+    {"Conv", "ConvTranspose", "Gather", "Gemm", "LSTM", "MatMul",
+     "Scatter", "ScatterElements", "ScatterReduce", "Sort", "TopK"}
 )  # fmt: skip
 
 

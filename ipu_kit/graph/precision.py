@@ -18,7 +18,8 @@ _STANDS_FOR_INFINITY = 1e9
 _HALF_MASK = 30_000.0
 
 _VIEWS = frozenset(
-    {"Concat", "Detach", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
+    {"Concat", "Detach", "Expand", "Flatten", "Identity", "Reshape",
+     "Slice", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
 )  # fmt: skip
 _BOUNDS = frozenset({"Clip", "Greater", "Less", "Max", "Min"})
 _MASKING = _VIEWS | {"Add", "Equal", "Pad", "Sub", "Where"}

@@ -123,7 +123,7 @@ class Session:
         optimizer = self._require_optimizer()
         imported = optimizer.imported(format, state, names=names, transpose=transpose)
         parts = optimizer.parts_of(imported)
-        if format == "torch":
+        if format in ("torch", "poptorch"):
             optimizer.bound.restore(state)
         optimizer.write_parts(imported, parts)
 
