@@ -6,7 +6,7 @@ Each raises that step's refusals. The resulting `Program` runs one replica over 
 
 from ipu_kit.emulator.engine.carriers import carrier_dtype, isolated, to_numpy, to_torch
 from ipu_kit.emulator.engine.custom import register_custom_op
-from ipu_kit.emulator.engine.half import round_to_half
+from ipu_kit.emulator.engine.half import round_to_half, round_to_half_
 from ipu_kit.emulator.engine.inference import infer_node
 from ipu_kit.emulator.engine.loading import load_graph
 from ipu_kit.emulator.engine.model import (
@@ -40,6 +40,7 @@ __all__ = [
     "load_graph",
     "register_custom_op",
     "round_to_half",
+    "round_to_half_",
     "to_numpy",
     "to_torch",
 ]

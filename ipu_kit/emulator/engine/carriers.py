@@ -6,8 +6,9 @@ or missing. Unsigned types that torch lacks travel in the next wider signed type
 
 from __future__ import annotations
 
-from contextlib import contextmanager
-from typing import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import lru_cache
+from typing import ContextManager, Iterator
 
 import numpy as np
 import torch
@@ -15,31 +16,47 @@ import torch
 _WIDENED = {"float16": "float32", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
 
 
-def _carrier_name(dtype: np.dtype) -> str:
-    return _WIDENED.get(dtype.name, dtype.name)
+@lru_cache(maxsize=None)
+def _carrier(dtype: np.dtype) -> np.dtype:
+    return np.dtype(_WIDENED.get(dtype.name, dtype.name))
 
 
 def carrier_dtype(dtype: np.dtype) -> torch.dtype:
-    return getattr(torch, _carrier_name(dtype))
+    return getattr(torch, _carrier(dtype).name)
 
 
 def to_torch(array: np.ndarray) -> torch.Tensor:
     """A contiguous copy of `array` in its carrier type, safe to update in place in any autograd mode."""
-    copy = np.array(array, dtype=_carrier_name(array.dtype), order="C")
     with torch.inference_mode(False):
-        return torch.from_numpy(copy)
+        return torch.from_numpy(np.array(array, dtype=_carrier(array.dtype), order="C"))
+
+
+def borrow(array: np.ndarray) -> torch.Tensor:
+    """`array` in its carrier type, for reading only. Shares the array's memory where torch allows it."""
+    flags = array.flags
+    if not (flags.writeable and flags.c_contiguous and flags.aligned) or min(array.strides, default=0) < 0:
+        return to_torch(array)
+    if array.dtype == np.float16:
+        return torch.from_numpy(array).float()
+    return torch.from_numpy(array.astype(_carrier(array.dtype), copy=False))
 
 
 def to_numpy(tensor: torch.Tensor, dtype: np.dtype) -> np.ndarray:
     """The value of a carrier as `dtype`. Shares the tensor's memory where it can."""
-    tensor = tensor.detach()
+    if tensor.requires_grad:
+        tensor = tensor.detach()
     if dtype == np.float16:
         return tensor.half().numpy()
     return tensor.numpy().astype(dtype, copy=False)
 
 
+def without_autocast() -> ContextManager[object]:
+    # Entering an autocast context costs as much as a small operator, so it is avoided where it changes nothing.
+    return torch.autocast("cpu", enabled=False) if torch._C._is_any_autocast_enabled() else nullcontext()
+
+
 @contextmanager
 def isolated() -> Iterator[None]:
     """Run with gradients off, whatever inference mode or autocast the caller has switched on."""
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with torch.inference_mode(False), torch.no_grad(), without_autocast():
         yield

@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, Callable
 
-_FUNCTIONS: dict[tuple[str, str], Callable[..., Any]] = {}
+import numpy as np
+import torch
+
+from ipu_kit.emulator.engine.carriers import borrow, isolated
+from ipu_kit.emulator.engine.definition import DEFINITIONS, Call, Kernel
+from ipu_kit.emulator.engine.model import TensorType
+from ipu_kit.emulator.exceptions import popart_exception
+from ipu_kit.spec import ONNX_DOMAIN, operator
 
 
 def register_custom_op(domain: str, op: str, function: Callable[..., Any]) -> None:
@@ -12,4 +20,25 @@ def register_custom_op(domain: str, op: str, function: Callable[..., Any]) -> No
 
     Output types come from one call on zeros, and gradients from autograd. A later registration replaces this.
     """
-    _FUNCTIONS[domain, op] = function
+    if operator(op, domain) is not None:
+        raise popart_exception(f"PopART already has the operator {op}. Give the custom one its own domain.")
+    DEFINITIONS[domain or ONNX_DOMAIN, op] = partial(_define, function)
+
+
+def _define(function: Callable[..., Any], call: Call) -> Kernel:
+    attributes = {name: value for name, value in call.node.attributes.items() if not name.startswith("__")}
+
+    def run(*tensors: torch.Tensor | None) -> Any:
+        results = function(*tensors, **attributes)
+        return results[0] if isinstance(results, (tuple, list)) and len(results) == 1 else results
+
+    try:
+        with isolated():
+            results = run(*(each and borrow(np.zeros(each.shape, each.dtype)) for each in call.types))
+            arrays = [each.numpy() for each in ([results] if torch.is_tensor(results) else results)]
+    except Exception as error:
+        raise popart_exception(f"{call.node}: its torch function failed on zeros: {error!r}") from error
+    float_dtypes = {each.dtype.name for each in call.types if each and each.is_float}
+    half = float_dtypes == {"float16"}
+    types = [TensorType.of(array) for array in arrays]
+    return Kernel(run, [each.with_dtype(np.float16) if half and each.is_float else each for each in types])

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any, Callable, Iterable
 
 import numpy as np
 
 if TYPE_CHECKING:
     import torch
+    from numpy.typing import DTypeLike
 
 GRADIENT_PREFIX = "Gradient___"
 
@@ -38,12 +39,25 @@ class TensorType:
         return math.prod(self.shape)
 
     @property
+    def carrier_bytes(self) -> int:
+        return self.size * (4 if self.is_half else self.dtype.itemsize)
+
+    @property
     def is_float(self) -> bool:
         return self.dtype.kind == "f"
 
     @property
     def is_half(self) -> bool:
         return self.dtype == np.float16
+
+    def with_shape(self, shape: Iterable[int]) -> TensorType:
+        return TensorType(self.dtype, tuple(int(size) for size in shape))
+
+    def with_dtype(self, dtype: DTypeLike) -> TensorType:
+        return TensorType(np.dtype(dtype), self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name}{list(self.shape)}"
 
 
 @dataclass(eq=False)
@@ -58,9 +72,19 @@ class Node:
     outputs: tuple[str, ...]
     attributes: dict[str, Any]  # int, float, str, np.ndarray or a list; includes `__ipu_number` and its kin
     index: int = 0  # position in the ONNX graph
+    # Inputs that are read once, at construction, such as a Reshape's shape. They are blank in `inputs`.
+    static_inputs: dict[int, np.ndarray] = field(default_factory=dict)
+
+    @property
+    def reads(self) -> list[str]:
+        return [name for name in self.inputs if name]
+
+    @property
+    def writes(self) -> list[str]:
+        return [name for name in self.outputs if name]
 
     def __str__(self) -> str:
-        return f"{self.op} '{self.name or next(filter(None, self.outputs), '')}'"
+        return f"{self.op} '{self.name or next(iter(self.writes), '')}'"
 
 
 @dataclass(frozen=True)
@@ -72,6 +96,7 @@ class GraphOptions:
     narrow_constants: bool = True  # enableSupportedDataTypeCasting
     stochastic_rounding: bool = False
     floating_point_checks: bool = False
+    strided_group_norm: bool = False  # groupNormStridedChannelGrouping
     prune: bool = True  # enablePrune
     disabled_patterns: frozenset[str] = frozenset()
 
@@ -87,7 +112,7 @@ class Graph:
     constants: dict[str, np.ndarray]
     variables: dict[str, np.ndarray]  # initial values, read-only
     trained: tuple[str, ...]  # the variables that get a gradient
-    statistics: tuple[str, ...]  # the variables that BatchNormalization updates
+    statistics: dict[str, str]  # each variable that BatchNormalization updates, and its new value's name
     differentiated: frozenset[str]  # the forward tensors that get a gradient
     anchors: tuple[str, ...]
     loss: str | None  # None in inference

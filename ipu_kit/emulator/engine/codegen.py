@@ -1,0 +1,67 @@
+"""Turning a list of steps into one straight-line Python function.
+
+The source holds only names that are made here, `v0` for a value and `f0` for a step, never a model's own.
+"""
+
+from __future__ import annotations
+
+import traceback
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, Callable, Hashable, Sequence
+
+from ipu_kit.emulator.engine.model import Node
+
+_FILENAME = "<emulated graph>"
+_FIRST_STEP_LINE = 3
+
+
+@dataclass
+class Step:
+    """`outputs = run(*inputs)`. The empty string stands for None, or for a result that is thrown away."""
+
+    run: Callable[..., Any]
+    inputs: Sequence[Hashable]
+    outputs: Sequence[Hashable]
+    node: Node | None = None
+
+
+class Function:
+    """Calls the steps in order, and drops each value after its last use."""
+
+    def __init__(
+        self, steps: Sequence[Step], inputs: Sequence[Hashable], outputs: Sequence[Hashable]
+    ) -> None:
+        self._steps = steps
+        self.source = _source(steps, inputs, outputs)
+        namespace: dict[str, Any] = {f"f{index}": step.run for index, step in enumerate(steps)}
+        exec(compile(self.source, _FILENAME, "exec"), namespace)
+        self.call: Callable[[Sequence[Any]], list[Any]] = namespace["run"]
+
+    def node_that_raised(self, error: BaseException) -> Node | None:
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            if frame.f_code is self.call.__code__:
+                return self._steps[line - _FIRST_STEP_LINE].node
+        return None
+
+
+def _source(steps: Sequence[Step], inputs: Sequence[Hashable], outputs: Sequence[Hashable]) -> str:
+    names: dict[Hashable, str] = defaultdict(map("v{}".format, count()).__next__)
+
+    def listed(values: Sequence[Hashable], blank: str = "None") -> str:
+        return ", ".join(names[value] if value != "" else blank for value in values)
+
+    last_use = {value: index for index, step in enumerate(steps) for value in (*step.inputs, *step.outputs)}
+    for value in ("", *inputs, *outputs):
+        last_use.pop(value, None)
+    dying = defaultdict(list)
+    for value, index in last_use.items():
+        dying[index].append(value)
+
+    lines = ["def run(inputs):", f"[{listed(inputs)}] = inputs"]
+    for index, step in enumerate(steps):
+        line = f"{listed(step.outputs, '_')} = f{index}({listed(step.inputs)})"
+        lines.append(f"{line}; del {listed(dying[index])}" if dying[index] else line)
+    lines.append(f"return [{listed(outputs)}]")
+    return "\n    ".join(lines)

@@ -1,0 +1,20 @@
+"""The operators, by family. Importing a family registers its definitions."""
+
+from ipu_kit.emulator.engine.ops import (  # noqa: F401
+    activations,
+    arithmetic,
+    constants,
+    convolution,
+    dynamic,
+    indexing,
+    losses,
+    matmul,
+    normalization,
+    pooling,
+    random,
+    recurrent,
+    reductions,
+    resize,
+    shapes,
+    slicing,
+)

@@ -1,0 +1,198 @@
+"""Operators that map each element of one tensor."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ipu_kit.emulator.engine.carriers import carrier_dtype
+from ipu_kit.emulator.engine.definition import Call, Kernel, Stacking, graphcore_op, onnx_op
+from ipu_kit.emulator.engine.protos import read_dtype
+
+Map = Callable[[Tensor], Tensor]
+
+
+def _round_away_from_zero(x: Tensor) -> Tensor:
+    """Poplar's rounding. ONNX asks for ties to even, which PopART offers as NearbyInt."""
+    whole = x.trunc()
+    return torch.where((x - whole).abs() == 0.5, whole + x.sign(), x.round())
+
+
+_FLOAT_MAPS: dict[str, Map] = {
+    "Acos": torch.acos,
+    "Acosh": torch.acosh,
+    "Asin": torch.asin,
+    "Asinh": torch.asinh,
+    "Atan": torch.atan,
+    "Atanh": torch.atanh,
+    "Cos": torch.cos,
+    "Cosh": torch.cosh,
+    "Erf": torch.erf,
+    "Exp": torch.exp,
+    "Expm1": torch.expm1,
+    "Gelu": partial(functional.gelu, approximate="tanh"),
+    "GeluErf": functional.gelu,
+    "Log": torch.log,
+    "Log1p": torch.log1p,
+    "NearbyInt": torch.round,
+    "Reciprocal": torch.reciprocal,
+    "Round": _round_away_from_zero,
+    "Sigmoid": torch.sigmoid,
+    "Sin": torch.sin,
+    "Sinh": torch.sinh,
+    "Softplus": functional.softplus,
+    "Softsign": functional.softsign,
+    "Sqrt": torch.sqrt,
+    "Swish": functional.silu,
+    "Tan": torch.tan,
+    "Tanh": torch.tanh,
+}
+
+# These take integers too, and never leave the values that their input's type can hold.
+_EXACT_MAPS: dict[str, Map] = {
+    "Abs": torch.abs,
+    "Ceil": torch.ceil,
+    "Floor": torch.floor,
+    "Relu": torch.relu,
+    "Sign": torch.sign,
+}
+
+_TESTS: dict[str, Map] = {"IsInf": torch.isinf, "IsNaN": torch.isnan, "Not": torch.logical_not}
+
+
+def _mapping(call: Call, run: Map, *, exact: bool = False) -> Kernel:
+    return Kernel(run, [call.input()], Stacking.FIRST, exact=exact)
+
+
+def _float_mapping(call: Call, run: Map) -> Kernel:
+    kernel = _mapping(call, run)
+    if not call.input().is_float:
+        kernel.device_refusal = f"it takes floating point input, not {call.input()}"
+    return kernel
+
+
+@onnx_op(*_FLOAT_MAPS)
+@graphcore_op(*_FLOAT_MAPS)
+def float_map(call: Call) -> Kernel:
+    return _float_mapping(call, _FLOAT_MAPS[call.node.op])
+
+
+@onnx_op(*_EXACT_MAPS)
+def exact_map(call: Call) -> Kernel:
+    return _mapping(call, _EXACT_MAPS[call.node.op], exact=True)
+
+
+@onnx_op(*_TESTS)
+def element_test(call: Call) -> Kernel:
+    return Kernel(_TESTS[call.node.op], [call.input().with_dtype(bool)], Stacking.FIRST)
+
+
+@onnx_op("Neg")
+def negate(call: Call) -> Kernel:
+    return _mapping(call, torch.neg, exact=call.input().is_float)
+
+
+@graphcore_op("BitwiseNot")
+def bitwise_not(call: Call) -> Kernel:
+    call.index_input(0)
+    return _mapping(call, torch.bitwise_not)
+
+
+@onnx_op("Identity")
+@graphcore_op("Detach", "Nop", "TensorRemap")
+def identity(call: Call) -> Kernel:
+    # Whether a gradient passes is in PopART's operator table.
+    return Kernel(lambda x: x, [call.input()], Stacking.FIRST, exact=True, view=True)
+
+
+@onnx_op("Cast")
+def cast(call: Call) -> Kernel:
+    source, dtype = call.input(), read_dtype(call.attribute("to"))
+    carrier = carrier_dtype(dtype)
+    widening = source.dtype == dtype or (source.is_half and dtype == np.float32)
+    return Kernel(lambda x: x.to(carrier), [source.with_dtype(dtype)], Stacking.FIRST, exact=widening)
+
+
+@graphcore_op("Scale")
+def scale(call: Call) -> Kernel:
+    factor = call.attribute("scale", 1.0)
+    return _mapping(
+        call, (lambda x: x * factor) if call.input().is_float else lambda x: (x * factor).to(x.dtype)
+    )
+
+
+@graphcore_op("IncrementMod")
+def increment_mod(call: Call) -> Kernel:
+    number = float if call.input().is_float else int
+    increment, modulus = number(call.attribute("increment")), number(call.attribute("modulus"))
+    return _mapping(call, lambda x: torch.fmod(x + increment, modulus))
+
+
+@onnx_op("Clip")
+def clip(call: Call) -> Kernel:
+    if call.node.opset < 11:
+        low, high = call.attribute("min", -math.inf), call.attribute("max", math.inf)
+    else:
+        low = call.static(1, "min").item() if call.has(1) else -math.inf
+        high = call.static(2, "max").item() if call.has(2) else math.inf
+    if not call.input().is_float:
+        limits = np.iinfo(call.input().dtype)
+        low, high = int(max(low, limits.min)), int(min(high, limits.max))
+    # Like PopART's Clip, and unlike clamp, hardtanh passes no gradient at the bounds themselves.
+    return _mapping(call, partial(functional.hardtanh, min_val=min(low, high), max_val=high))
+
+
+@onnx_op("Elu")
+def elu(call: Call) -> Kernel:
+    return _float_mapping(call, partial(functional.elu, alpha=call.attribute("alpha", 1.0)))
+
+
+@onnx_op("Selu")
+def selu(call: Call) -> Kernel:
+    alpha, gamma = call.attribute("alpha", 1.6732632423543772), call.attribute("gamma", 1.0507009873554805)
+    return _float_mapping(call, lambda x: functional.elu(x, alpha) * gamma)
+
+
+@onnx_op("LeakyRelu")
+def leaky_relu(call: Call) -> Kernel:
+    return _float_mapping(call, partial(functional.leaky_relu, negative_slope=call.attribute("alpha", 0.01)))
+
+
+@onnx_op("HardSigmoid")
+def hard_sigmoid(call: Call) -> Kernel:
+    alpha, beta = call.attribute("alpha", 0.2), call.attribute("beta", 0.5)
+    return _float_mapping(call, lambda x: functional.hardtanh(x * alpha + beta, 0.0, 1.0))
+
+
+@onnx_op("ThresholdedRelu")
+def thresholded_relu(call: Call) -> Kernel:
+    return _float_mapping(
+        call, partial(functional.threshold, threshold=call.attribute("alpha", 1.0), value=0.0)
+    )
+
+
+@onnx_op("Shrink")
+def shrink(call: Call) -> Kernel:
+    bound, bias = call.attribute("lambd", 0.5), call.attribute("bias", 0.0)
+    return _float_mapping(
+        call, lambda x: torch.where(x < -bound, x + bias, torch.where(x > bound, x - bias, 0))
+    )
+
+
+@onnx_op("Softmax", "LogSoftmax")
+def softmax(call: Call) -> Kernel:
+    """Up to opset 12 these work on all the axes from `axis` on, as if they were one."""
+    x = call.float_input()
+    axis = call.attribute("axis", 1)
+    start = (axis if axis == x.rank else call.axis(axis, x.rank)) - x.rank
+    function = torch.softmax if call.node.op == "Softmax" else torch.log_softmax
+    if start == -1:
+        return _mapping(call, lambda x: function(x, -1))
+    rows = (*call.lead, math.prod(x.shape[: x.rank + start]), math.prod(x.shape[x.rank + start :]))
+    return _mapping(call, lambda x: function(x.reshape(rows), -1).view(x.shape))

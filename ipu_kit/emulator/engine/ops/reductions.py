@@ -1,0 +1,134 @@
+"""Operators that reduce, sort or accumulate along axes."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ipu_kit.emulator.engine.definition import Call, Kernel, Stacking, graphcore_op, onnx_op
+from ipu_kit.emulator.engine.model import TensorType
+
+Reduction = Callable[[Tensor, Sequence[int]], Tensor]
+
+
+def _merged(x: Tensor, dims: Sequence[int]) -> Tensor:
+    """`x` with the given axes moved to the end and made one."""
+    return x.movedim(tuple(dims), tuple(range(-len(dims), 0))).flatten(-len(dims))
+
+
+def _extreme(function: Callable[..., Tensor], x: Tensor, dims: Sequence[int]) -> Tensor:
+    value = function(x.detach(), dims, keepdim=True)
+    if not x.requires_grad:
+        return value
+    # PopART gives the whole gradient to every element that ties. The added term is zero, with that gradient.
+    return value + torch.where((x == value) & x.isfinite(), x - x.detach(), 0).sum(list(dims), keepdim=True)
+
+
+def _mean(x: Tensor, dims: Sequence[int]) -> Tensor:
+    return x.mean(list(dims)) if x.is_floating_point() else x.double().mean(list(dims))
+
+
+def _l2(x: Tensor, dims: Sequence[int]) -> Tensor:
+    return x.square().sum(list(dims)).sqrt()
+
+
+_REDUCTIONS: dict[str, Reduction] = {
+    "ReduceL1": lambda x, dims: x.abs().sum(list(dims)),
+    "ReduceL2": _l2,
+    "ReduceLogSum": lambda x, dims: x.sum(list(dims)).log(),
+    "ReduceLogSumExp": lambda x, dims: x.logsumexp(list(dims)),
+    "ReduceMax": partial(_extreme, torch.amax),
+    "ReduceMean": _mean,
+    "ReduceMin": partial(_extreme, torch.amin),
+    "ReduceProd": lambda x, dims: _merged(x, dims).prod(-1),
+    "ReduceSum": lambda x, dims: x.sum(list(dims)),
+    "ReduceSumSquare": lambda x, dims: x.square().sum(list(dims)),
+}
+
+
+def _reduced(call: Call, given: Sequence[int] | None) -> tuple[list[int], TensorType]:
+    """The axes, counted from the end, and the result's type. No list means every axis, and an empty one none."""
+    x = call.input()
+    axes = set(range(x.rank)) if given is None else {call.axis(axis, x.rank) for axis in given}
+    keep = call.attribute("keepdims", 1)
+    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keep or axis not in axes]
+    return [axis - x.rank for axis in sorted(axes)], x.with_shape(shape)
+
+
+@onnx_op(*_REDUCTIONS)
+def reduction(call: Call) -> Kernel:
+    dims, result = _reduced(call, call.attribute("axes", None))
+    function, shape = _REDUCTIONS[call.node.op], (*call.lead, *result.shape)
+
+    def run(x: Tensor) -> Tensor:
+        reduced = function(x, dims) if dims else function(x.unsqueeze(-1), [-1])
+        return reduced.to(x.dtype).reshape(shape)
+
+    return Kernel(run, [result], Stacking.FIRST)
+
+
+@graphcore_op("ReduceMedian")
+def median(call: Call) -> Kernel:
+    dims, result = _reduced(call, call.attribute("axes", None))
+    shape = (*call.lead, *result.shape)
+
+    def run(x: Tensor) -> tuple[Tensor, Tensor]:
+        values, indices = (_merged(x, dims) if dims else x.unsqueeze(-1)).median(-1)
+        return values.reshape(shape), indices.int().reshape(shape)
+
+    return Kernel(run, [result, result.with_dtype("int32")], Stacking.FIRST, exact=True)
+
+
+@onnx_op("ArgMax", "ArgMin")
+def arg_extreme(call: Call) -> Kernel:
+    (dim,), result = _reduced(call, [call.attribute("axis", 0)])
+    function = torch.argmax if call.node.op == "ArgMax" else torch.argmin
+    keep = bool(call.attribute("keepdims", 1))
+    return Kernel(lambda x: function(x, dim, keep).int(), [result.with_dtype("int32")], Stacking.FIRST)
+
+
+def _sorting(call: Call, count: int | None, descending: bool) -> Kernel:
+    x = call.input()
+    axis = call.axis(call.attribute("axis", -1), x.rank)
+    dim, size = axis - x.rank, x.shape[axis] if count is None else count
+    call.require(0 <= size <= x.shape[axis], f"it cannot take {size} elements from axis {axis} of {x}")
+    result = x.with_shape((*x.shape[:axis], size, *x.shape[axis + 1 :]))
+
+    def run(x: Tensor) -> tuple[Tensor, Tensor]:
+        # A stable sort gives ties to the lower index, as ONNX asks. torch.topk does not.
+        indices = torch.sort(x.detach(), stable=True, dim=dim, descending=descending)[1].narrow(dim, 0, size)
+        return x.gather(dim, indices), indices.int()
+
+    return Kernel(run, [result, result.with_dtype("int32")], Stacking.FIRST, exact=True)
+
+
+@onnx_op("TopK")
+def top_k(call: Call) -> Kernel:
+    count = call.attribute("k") if call.node.opset < 10 else math.prod(call.static_ints(1, "K"))
+    return _sorting(call, count, bool(call.attribute("largest", 1)))
+
+
+@graphcore_op("Sort")
+def sort(call: Call) -> Kernel:
+    return _sorting(call, None, bool(call.attribute("descending", 0)))
+
+
+@onnx_op("CumSum")
+def cumulative_sum(call: Call) -> Kernel:
+    x, axes = call.input(), call.static_ints(1, "axis")
+    call.require(len(axes) == 1, f"the axis must have one element, and is {axes}")
+    dim = call.axis(axes[0], x.rank) - x.rank
+    exclusive, backwards = call.choice("exclusive", [0, 1], 0), call.choice("reverse", [0, 1], 0)
+
+    def run(x: Tensor) -> Tensor:
+        x = x.flip(dim) if backwards else x
+        if exclusive:
+            x = torch.cat([torch.zeros_like(x.narrow(dim, 0, 1)), x.narrow(dim, 0, x.shape[dim] - 1)], dim)
+        sums = x.cumsum(dim, dtype=x.dtype)
+        return sums.flip(dim) if backwards else sums
+
+    return Kernel(run, [x], Stacking.FIRST)
