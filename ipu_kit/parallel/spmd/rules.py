@@ -9,12 +9,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import List, Optional, Union
+from typing import List, Optional
 
 from ipu_kit.parallel.spmd.tensor_spec import WHOLE, ShardingError, TensorSpec, integers
 
 Labels = List[Optional[str]]
-Axes = Union[int, Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ def _labels(rank: int) -> Labels:
     return [f"axis {axis}" for axis in range(rank)]
 
 
-def _axes(axes: Axes, rank: int, name: str = "axis") -> list[int]:
+def _axes(axes: int | Sequence[int], rank: int, name: str = "axis") -> list[int]:
     given = integers(axes if isinstance(axes, (list, tuple)) else [axes], name)  # type: ignore[list-item]
     if not all(-rank <= axis < rank for axis in given):
         raise ShardingError(f"{name}={axes} is out of range for a tensor with {rank} axes.", "rank")
@@ -117,7 +116,7 @@ def _matmul(x: TensorSpec, y: TensorSpec, *, trans_x: bool = False, trans_y: boo
     )
 
 
-def _reduce(x: TensorSpec, *, axis: Axes | None = None, keepdim: bool = False) -> Notation:
+def _reduce(x: TensorSpec, *, axis: int | Sequence[int] | None = None, keepdim: bool = False) -> Notation:
     labels = _labels(len(x.shape))
     reduced = _axes([] if axis is None else axis, len(labels)) or range(len(labels))
     kept = [index for index in range(len(labels)) if keepdim or index not in reduced]
@@ -128,7 +127,7 @@ def _reduce(x: TensorSpec, *, axis: Axes | None = None, keepdim: bool = False) -
     )
 
 
-def _softmax(x: TensorSpec, *, axis: Axes = -1) -> Notation:
+def _softmax(x: TensorSpec, *, axis: int | Sequence[int] = -1) -> Notation:
     whole = _axes(axis, len(x.shape))
     labels = [None if index in whole else label for index, label in enumerate(_labels(len(x.shape)))]
     return Notation([labels], [labels], [x.shape])
