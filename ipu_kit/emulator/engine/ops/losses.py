@@ -13,7 +13,7 @@ from ipu_kit.emulator.engine.model import TensorType
 from ipu_kit.emulator.engine.ops.indexing import index_error
 from ipu_kit.emulator.engine.protos import read_dtype
 
-_NO_LABEL = torch.iinfo(torch.int64).min
+_NO_LABEL = -(2**40)  # outside every 32-bit type
 
 
 def _reduction(call: Call) -> str:
