@@ -79,7 +79,13 @@ ALGORITHMS: Mapping[str, Algorithm] = {
     ),
     "adagrad": Algorithm(
         class_name="Adagrad",
-        defaults={"lr": 1e-2, "eps": 1e-10, "weight_decay": 0.0, "initial_accumulator_value": 0.0},
+        defaults={
+            "lr": 1e-2,
+            "lr_decay": 0.0,
+            "eps": 1e-10,
+            "weight_decay": 0.0,
+            "initial_accumulator_value": 0.0,
+        },
         slots=(Slot("sum", "Accl1___", "moment", starts_at="initial_accumulator_value"),),
         popart_class="Adaptive",
         popart_values={**_COMMON, "eps": "eps"},

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -164,7 +164,9 @@ class BoundOptimizer:
         ours = [index for index, group in enumerate(self.spec.groups) if group.members]
         theirs = [group for group in saved if group.get("params")]
         pairs = list(zip(ours, theirs))
-        if len(ours) == len(theirs) and all(_same_members(self.spec.groups[i], g) for i, g in pairs):
+        if len(ours) == len(theirs) and all(
+            _same_members(self.spec.groups[i], g, self._parameters) for i, g in pairs
+        ):
             return pairs
         if theirs:
             self.spec.warn_once(
@@ -210,7 +212,8 @@ class BoundOptimizer:
         values = read_values(algorithm, group, f"Parameter group {index}")
         names = tuple(name for name in members if getattr(self._parameters[name], "requires_grad", True))
         has_buffers = bool(names) and all("momentum_buffer" in self._held_slots(name) for name in names)
-        has_momentum = bool(values.get("momentum")) or has_buffers
+        # PopART decides on Nesterov's rule when it compiles, and only if the momentum is above 0 then.
+        has_momentum = bool(values.get("momentum")) or (has_buffers and not values.get("nesterov"))
         return Group(names, tuple(members), values, _extras(group, values), has_momentum)
 
     def _updated_group(self, index: int, group: Mapping[str, Any]) -> Group:
@@ -259,9 +262,9 @@ def _extras(group: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, An
     return {key: value for key, value in group.items() if key not in values}
 
 
-def _same_members(group: Group, saved: Mapping[str, Any]) -> bool:
+def _same_members(group: Group, saved: Mapping[str, Any], known: Container[str]) -> bool:
     """torch's numbered parameters were paired off when its state was read; names have to agree."""
-    names = {name for name in saved["params"] if isinstance(name, str)}
+    names = {name for name in saved.get("param_names", saved["params"]) if name in known}
     return not names or names.issuperset(group.names)
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ipu_kit.errors import ConfigError, near_matches
 from ipu_kit.optim.algorithms import ALGORITHMS, PRESETS
 from ipu_kit.optim.hyperparameters import KERNEL_CHOICES, UNSUPPORTED, read_values
+from ipu_kit.strategy.scope_patterns import check_pattern, matches, split_path
 
 # What Paddle and PopART call torch's arguments; too far from them for a spelling match.
 _OTHER_NAMES = {"learning_rate": "lr", "epsilon": "eps", "beta1": "betas", "beta2": "betas"}
@@ -72,6 +72,11 @@ class Optimizer:
                 f"{where} needs 'params', a list of patterns on parameter names, as in "
                 "{'params': ['**.bias'], 'weight_decay': 0}."
             )
+        for pattern in patterns:
+            try:
+                check_pattern(pattern)
+            except ValueError as error:
+                raise ConfigError(f"{where}, pattern {pattern!r}: {error}.") from None
         arguments = {key: value for key, value in group.items() if key != "params"}
         return {"params": list(patterns), **self._read({**self.defaults, **arguments}, where)}
 
@@ -99,9 +104,7 @@ def _look_up(name: object) -> tuple[str, Mapping[str, Any]]:
 
 def _select(pattern: str, names: Sequence[str]) -> list[str]:
     """The names that `pattern` matches, or that lie below something it matches."""
-    from ipu_kit.strategy.scope_patterns import matches
-
-    paths = {name: tuple(filter(None, re.split(r"[./]", name))) for name in names}
+    paths = {name: split_path(name) for name in names}
     selected = [
         name
         for name, path in paths.items()

@@ -24,7 +24,7 @@ _POPTORCH_TYPES = {
 def identify(optimizer: Any) -> str:
     """The name of the algorithm that `optimizer.step()` would run."""
     kind = type(optimizer)
-    base = next((c for c in kind.__mro__ if c.__name__ in _BY_CLASS_NAME and _is_stock(c)), None)
+    base: Any = next((c for c in kind.__mro__ if c.__name__ in _BY_CLASS_NAME and _is_stock(c)), None)
     if base is None:
         given = f"the class {optimizer.__name__}" if isinstance(optimizer, type) else f"a {kind.__name__}"
         raise ConfigError(

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from ipu_kit.errors import CheckpointError
+from ipu_kit.errors import CheckpointError, ConfigError
 from ipu_kit.optim.formats import popart
 from ipu_kit.optim.formats.exchange import Exchange
 from ipu_kit.optim.formats.torch import param_groups
+from ipu_kit.optim.hyperparameters import read_values
+from ipu_kit.optim.spec import OptimizerSpec
 from ipu_kit.optim.state import Entries, State
 
 _LOSS_SCALE_KEYS = ("lossScaling_FLOAT", "lossScaling_FLOAT16")
@@ -36,15 +39,36 @@ def read(data: Mapping[str, Any], exchange: Exchange) -> State:
             "This state has no tensors under 'ipu_state'. PopTorch fills that only for a poptorch.optim "
             "optimizer, once the model is compiled. Load a plain torch state as 'torch'."
         )
+    if exchange.spec.algorithm == "sgd":
+        exchange = replace(exchange, spec=_as_saved(exchange.spec, data.get("param_groups")))
     return popart.read(data["ipu_state"], exchange, velocity_scale=_saved_loss_scale(data, exchange))
+
+
+def _as_saved(spec: OptimizerSpec, saved: Any) -> OptimizerSpec:
+    """`spec` with the momentum, decay and velocity scaling that went into a Combined velocity."""
+    if not isinstance(saved, list) or [isinstance(g, Mapping) for g in saved] != [True] * len(spec.groups):
+        return spec
+    groups = []
+    for index, (ours, theirs) in enumerate(zip(spec.groups, saved)):
+        try:
+            values = read_values("sgd", {**ours.values, **theirs}, f"Parameter group {index}")
+        except ConfigError as error:
+            raise CheckpointError(f"The saved hyper-parameters cannot be used. {error}") from None
+        scale = _read_scale(theirs, "velocity_scaling") if "velocity_scaling" in theirs else 1.0
+        groups.append(replace(ours, values=values, extras={"velocity_scaling": scale}))
+    return replace(spec, groups=tuple(groups))
 
 
 def _saved_loss_scale(data: Mapping[str, Any], exchange: Exchange) -> float:
     scalars = data.get("ipu_param")
     for key in _LOSS_SCALE_KEYS:
         if isinstance(scalars, Mapping) and key in scalars:
-            scale = Entries(scalars).take_number(key)
-            if not scale:
-                raise CheckpointError(f"ipu_param[{key!r}] must be a number above 0, not {scalars[key]!r}.")
-            return scale
+            return _read_scale(scalars, key)
     return exchange.settings.fixed_loss_scale
+
+
+def _read_scale(scalars: Mapping[str, Any], key: str) -> float:
+    scale = Entries(scalars).take_number(key)
+    if not scale:
+        raise CheckpointError(f"The saved {key} must be a number above 0, not {scalars[key]!r}.")
+    return scale
