@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ipu_kit.errors import ConfigError, Problem, near_matches
+from ipu_kit.errors import ConfigError, IpuKitWarning, Problem, near_matches
 from ipu_kit.strategy import popart_types, strategy_files
 from ipu_kit.strategy.field_types import plain
+from ipu_kit.strategy.optimum import Translation
+from ipu_kit.strategy.optimum_schema import read_config
 from ipu_kit.strategy.options import MAPPING_OPTIONS, StrategyOptions
 from ipu_kit.strategy.paddle_aliases import ALIASES, as_paddle_value
 from ipu_kit.strategy.session_options import session_option_values
@@ -196,6 +199,37 @@ class IpuStrategy:
     def to_yaml(self, path: str | os.PathLike[str] | None = None) -> str:
         """The options that were set, as YAML, which is also written to `path` if one is given."""
         return strategy_files.write_options(self.copy().to_dict(), path)
+
+    @classmethod
+    def from_optimum(
+        cls,
+        source: str | os.PathLike[str] | Mapping[str, Any],
+        *,
+        training: bool = True,
+        pod_type: str | None = None,
+        layers: str | None = None,
+        num_layers: int | None = None,
+        embedding: str | None = None,
+        projection: str | None = None,
+        **options: Any,
+    ) -> IpuStrategy:
+        """Read optimum-graphcore's `ipu_config.json`, from a file, its folder or a dict.
+
+        `layers`, `embedding` and `projection` are the scopes that the file speaks of; the defaults suit
+        Hugging Face models. `options` are set on top. One warning names each key that cannot be honoured.
+        """
+        config = read_config(source, pod_type)
+        translation = Translation(config, training, layers, plain(num_layers), embedding, projection)
+        strategy = cls(**translation.options)
+        for pattern, settings in cls(**options).scopes.items():
+            strategy.scopes.setdefault(pattern, {}).update(settings)
+        strategy.set_options({**options, "scopes": strategy.scopes})
+        if translation.not_honoured:
+            notes = "".join(f"\n- {key}: {reason}." for key, reason in translation.not_honoured.items())
+            warnings.warn(
+                f"These IPUConfig keys are not honoured as written:{notes}", IpuKitWarning, stacklevel=2
+            )
+        return strategy
 
     def to_poptorch(self, training: bool = True) -> Any:
         """The strategy as `poptorch.Options`."""

@@ -25,7 +25,7 @@ from ipu_kit.strategy.paddle_aliases import REFUSED_NAMES, alias_fields, flatten
 from ipu_kit.strategy.popart_patterns import check_patterns
 from ipu_kit.strategy.popart_types import check_popart_options, enum_member
 from ipu_kit.strategy.scope_settings import Scopes
-from ipu_kit.strategy.validation import errors_at, shown
+from ipu_kit.strategy.validation import shown
 
 # The options that are dicts, empty by default, which users may edit in place.
 MAPPING_OPTIONS = ("scopes", "popart_options", "patterns", "custom_ops")
@@ -177,9 +177,6 @@ class StrategyOptions(_PaddleAliases):
         if not isinstance(options, Mapping):
             return options
         flat = flatten_groups(plain(options))
-        odd_keys = {key: "an option's name must be text" for key in flat if not isinstance(key, str)}
-        if odd_keys:
-            raise errors_at(odd_keys)
         return {key: {} if key in MAPPING_OPTIONS and value is None else value for key, value in flat.items()}
 
     def explicit(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from typing_extensions import Annotated
 from ipu_kit import spec
 from ipu_kit.errors import near_matches
 from ipu_kit.strategy import popart_types
-from ipu_kit.strategy.validation import errors_at, shown
+from ipu_kit.strategy.validation import check_entries, shown
 
 # These are options in their own right, declared in `options.py`.
 _OWN_OPTIONS = (
@@ -86,18 +86,10 @@ def popart_values(name: str, value: Any) -> dict[str, Any]:
 
 
 def _location(settings: Mapping[Any, Any]) -> dict[str, Any]:
-    members: dict[str, Any] = {}
-    errors = {}
-    for key, value in settings.items():
-        try:
-            members.update(_location_entry(key, value))
-        except ValueError as error:
-            errors[key] = str(error)
-    if errors:
-        raise errors_at(errors)
+    entries = check_entries(settings.items(), _location_entry)
     if len(_SHARDING_DOMAINS.keys() & settings.keys()) > 1:
         raise ValueError("give only one sharding_domain_with_* key")
-    return members
+    return {path: value for entry in entries.values() for path, value in entry.items()}
 
 
 def _location_entry(key: Any, value: Any) -> dict[str, Any]:

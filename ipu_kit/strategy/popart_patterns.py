@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ipu_kit.errors import near_matches
-from ipu_kit.strategy.validation import errors_at
+from ipu_kit.strategy.validation import check_entries
 
 MANDATORY_PATTERNS = frozenset(
     """
@@ -26,13 +26,13 @@ OPTIONAL_PATTERNS = frozenset(
 
 
 def check_patterns(patterns: dict[str, bool]) -> dict[str, bool]:
+    return check_entries(patterns.items(), _checked_switch)
+
+
+def _checked_switch(name: str, enabled: bool) -> bool:
     known = MANDATORY_PATTERNS | OPTIONAL_PATTERNS
-    errors = {}
-    for name, enabled in patterns.items():
-        if name not in known:
-            errors[name] = f"PopART has no such pattern.{near_matches(name, known)}"
-        elif name in MANDATORY_PATTERNS and not enabled:
-            errors[name] = "PopART needs this pattern, so it cannot be disabled"
-    if errors:
-        raise errors_at(errors)
-    return patterns
+    if name not in known:
+        raise ValueError(f"PopART has no such pattern.{near_matches(name, known)}")
+    if name in MANDATORY_PATTERNS and not enabled:
+        raise ValueError("PopART needs this pattern, so it cannot be disabled")
+    return enabled

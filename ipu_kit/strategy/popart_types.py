@@ -9,7 +9,7 @@ from typing import Any
 
 from ipu_kit import spec
 from ipu_kit.errors import near_matches
-from ipu_kit.strategy.validation import errors_at, shown
+from ipu_kit.strategy.validation import check_entries, shown
 
 INTEGER_RANGES = {
     "int": (-(2**31), 2**31 - 1),
@@ -72,17 +72,13 @@ def default_of(path: str) -> Any:
 def check_popart_options(options: Mapping[str, Any], class_name: str = "SessionOptions") -> dict[str, Any]:
     """`options` with nested settings flattened to dotted paths, and values as `checked_value` gives them."""
     known = leaves(class_name)
-    checked, errors = {}, {}
-    for path, value in _flattened(options, known):
-        try:
-            if path not in known:
-                raise ValueError(_unknown(path, class_name))
-            checked[path] = checked_value(known[path]["type"], value)
-        except ValueError as error:
-            errors[path] = str(error)
-    if errors:
-        raise errors_at(errors)
-    return checked
+
+    def checked(path: str, value: Any) -> Any:
+        if path not in known:
+            raise ValueError(_unknown(path, class_name))
+        return checked_value(known[path]["type"], value)
+
+    return check_entries(_flattened(options, known), checked)
 
 
 def _flattened(options: Mapping[str, Any], known: Mapping[str, Any], prefix: str = "") -> Iterator[Any]:

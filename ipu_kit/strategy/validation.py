@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Callable, Literal
 
 from pydantic import BaseModel, ValidationError
 from typing_extensions import Annotated, get_args, get_origin, get_type_hints, is_typeddict
@@ -15,6 +15,7 @@ from ipu_kit.errors import ConfigError, Problem, near_matches, raise_problems
 if TYPE_CHECKING:
     from ipu_kit.strategy.yaml_io import Document
 
+_MOST_ERRORS = 50  # near matches are slow, and a file of nonsense should be refused quickly
 _MOST_KEYS_LISTED = 12
 _EXPECTED = {
     "bool_type": "true or false",
@@ -46,13 +47,24 @@ def shown(value: Any) -> str:
     return "nothing" if value is None else _SHORT.repr(value)
 
 
-def errors_at(messages: Mapping[Any, str]) -> ValidationError:
-    """An error for a mapping's validator to raise, with one message for each of several keys."""
-    details: list[Any] = [
-        {"type": "value_error", "loc": (str(key),), "input": None, "ctx": {"error": ValueError(message)}}
-        for key, message in messages.items()
-    ]
-    return ValidationError.from_exception_data("options", details)
+def check_entries(entries: Iterable[tuple[Any, Any]], check: Callable[[Any, Any], Any]) -> dict[Any, Any]:
+    """`check(key, value)` for each entry of a mapping. Its ValueErrors are raised together, each at its key."""
+    checked = {}
+    details: list[Any] = []
+    for key, value in entries:
+        try:
+            checked[key] = check(key, value)
+        except ValidationError as error:
+            details += [{**detail, "loc": (str(key), *detail["loc"])} for detail in error.errors()]
+        except ValueError as error:
+            details.append(
+                {"type": "value_error", "loc": (str(key),), "input": None, "ctx": {"error": error}}
+            )
+        if len(details) > _MOST_ERRORS:
+            break
+    if details:
+        raise ValidationError.from_exception_data("options", details)
+    return checked
 
 
 def validation_problems(
@@ -63,10 +75,12 @@ def validation_problems(
     A model may have a class attribute `KEY_HINTS`, which maps keys that it refuses to what to do instead.
     """
     problems = []
-    for detail in error.errors():
+    for detail in error.errors()[:_MOST_ERRORS]:
         path, owners, types = _locate(model, detail["loc"], unknown_last=detail["type"] == "extra_forbidden")
         source = document.source_of(path) if document else ""
         problems.append(Problem("config", _describe(detail, path, owners, types), source=source))
+    if error.error_count() > _MOST_ERRORS:
+        problems.append(Problem("config", f"Only the first {_MOST_ERRORS} problems are listed."))
     return list(dict.fromkeys(problems))
 
 
@@ -79,7 +93,7 @@ def reported(model: Any, document: Document | None = None) -> Iterator[None]:
         try:
             raise_problems(validation_problems(error, model, document))
         except ConfigError as config_error:
-            raise config_error from None
+            raise config_error from None  # keeps pydantic's own report out of the traceback
 
 
 def _describe(detail: Mapping[str, Any], path: Sequence[Any], owners: list[Any], types: list[Any]) -> str:
@@ -107,7 +121,7 @@ def _unknown_key(name: str, key: str, owners: list[Any]) -> str:
     for owner in owners:
         if key in getattr(owner, "KEY_HINTS", {}):
             return f"{name} is not an option here: {owner.KEY_HINTS[key]}."
-    known = [field for owner in owners for field in _fields(owner)]
+    known = [field for owner in owners for field in field_types(owner)]
     advice = " Put a space after the colon." if ":" in key else near_matches(key, known)
     if not advice and 0 < len(known) <= _MOST_KEYS_LISTED:
         advice = f" The keys are {', '.join(known)}."
@@ -118,9 +132,9 @@ def _locate(model: Any, loc: Sequence[Any], unknown_last: bool) -> tuple[list[An
     """The key path in `loc`, without pydantic's labels, and the types that hold and describe its last key."""
     path: list[Any] = []
     owners: list[Any] = []
-    types = _members(model)
+    types = alternatives(model)
     for position, part in enumerate(loc, 1):
-        children = [member for type_ in types for member in _members(_child(type_, part))]
+        children = [member for type_ in types for member in alternatives(child_type(type_, part))]
         is_label = part == "[key]" or (not children and len(types) > 1)
         if not is_label or (unknown_last and position == len(loc)):
             path.append(part)
@@ -128,24 +142,26 @@ def _locate(model: Any, loc: Sequence[Any], unknown_last: bool) -> tuple[list[An
     return path, owners, types
 
 
-def _members(type_: Any) -> list[Any]:
+def alternatives(type_: Any) -> list[Any]:
     """The alternatives of a type, with None and annotations taken off."""
     origin = get_origin(type_)
     if origin is Annotated:
-        return _members(get_args(type_)[0])
+        return alternatives(get_args(type_)[0])
     if origin is not None and "Union" in str(origin):
-        return [member for argument in get_args(type_) for member in _members(argument)]
+        return [member for argument in get_args(type_) for member in alternatives(argument)]
     return [] if type_ in (None, type(None)) else [type_]
 
 
-def _child(type_: Any, key: Any) -> Any:
+def child_type(type_: Any, key: Any) -> Any:
+    """The type of `type_[key]`, or None if it has no such key."""
     origin = get_origin(type_)
     if origin is dict or (origin is list and isinstance(key, int)):
         return get_args(type_)[-1]
-    return _fields(type_).get(key)
+    return field_types(type_).get(key)
 
 
-def _fields(type_: Any) -> dict[str, Any]:
+def field_types(type_: Any) -> dict[str, Any]:
+    """The keys of a model or a TypedDict, with their types; empty for any other type."""
     if get_origin(type_) is None and isinstance(type_, type) and issubclass(type_, BaseModel):
         return {field.alias or name: field.annotation for name, field in type_.model_fields.items()}
     return get_type_hints(type_) if is_typeddict(type_) else {}

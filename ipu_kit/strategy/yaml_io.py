@@ -28,15 +28,7 @@ class Document:
         """The line of a key, or else of the nearest key above it in `key_path` that the file has."""
         tree = self._tree
         for key in key_path:
-            value = tree.value
-            items = (
-                value.items()
-                if isinstance(value, dict)
-                else enumerate(value)
-                if isinstance(value, list)
-                else ()
-            )
-            child = next((child for name, child in items if str(name) == str(key)), None)
+            child = tree.child(key)
             if child is None:
                 break
             tree = child
@@ -47,7 +39,7 @@ class Document:
 
     def section(self, key: Any) -> Document:
         """What a top-level key holds in the file, as a document; its data is None if the key is absent."""
-        return Document(self.name, (self._tree.value or {}).get(key, Tree(None, self._tree.line)))
+        return Document(self.name, self._tree.child(key) or Tree(None, self._tree.line))
 
 
 def read_yaml(path: str | os.PathLike[str]) -> Document:

@@ -48,6 +48,12 @@ class Tree:
     size: int = 1
     depth: int = 0
 
+    def child(self, key: Any) -> Tree | None:
+        if isinstance(self.value, list):
+            return self.value[key] if key in range(len(self.value)) else None
+        children = self.value.items() if isinstance(self.value, dict) else ()
+        return next((child for name, child in children if str(name) == str(key)), None)
+
     def to_data(self) -> Any:
         if isinstance(self.value, dict):
             return {key: child.to_data() for key, child in self.value.items()}
