@@ -65,6 +65,7 @@ class BoundOptimizer:
         self._watched = [p for p in self._parameters.values() if p is not None]
         self._structure = self._read_structure()
         self._seen = self._read_groups()
+        self._state_object = optimizer.state  # torch's load_state_dict puts a new one in its place
         self._counts: dict[str, int] = {}
         self._updates = 0
 
@@ -90,6 +91,11 @@ class BoundOptimizer:
             )
             changed = next(part for part, a, b in zip(parts, structure, self._structure) if a != b)
             raise ConfigError(f"{changed} changed after the session was built. {_REBUILD}")
+        if self._optimizer.state is not self._state_object:
+            self.spec.warn_once(
+                "The optimizer's state was replaced after the session was built, and the session keeps its "
+                "own. Use session.load_optimizer_state_dict(state, 'torch') to replace that."
+            )
         if seen == self._seen:
             return False
         groups = tuple(self._updated_group(index, group) for index, group in enumerate(seen))
@@ -109,6 +115,7 @@ class BoundOptimizer:
         """Take up the step counts of a state that goes to the device. PopART counts only for Adam."""
         self._counts = {name: step_of(slots) for name, slots in state.items()}
         self._updates = 0
+        self._state_object = self._optimizer.state
 
     def with_steps(self, state: State) -> State:
         """A state that came from the device, with the step counts that PopART does not keep."""

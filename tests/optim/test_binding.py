@@ -130,6 +130,15 @@ def test_any_other_change_is_an_error_every_time(change, message):
             bound.refresh()
 
 
+def test_state_loaded_behind_the_sessions_back_is_warned_of():
+    model = mlp()
+    optimizer = optim.Adam(model.parameters())
+    bound = bind(optimizer, model)
+    optimizer.load_state_dict(optimizer.state_dict())
+    with pytest.warns(ik.IpuKitWarning, match="load_optimizer_state_dict"):
+        bound.refresh()
+
+
 def test_schedulers_do_not_warn():
     model = mlp()
     optimizer = optim.SGD(model.parameters(), lr=1.0)
