@@ -144,5 +144,7 @@ _GRAPHCORE_FOLDS: dict[str, _Fold] = {
     "Fmod": _apply(np.fmod),
     "Log1p": _apply(np.log1p),
     "NearbyInt": _apply(np.round),
+    "Reverse": lambda x, _: np.flip(x.values[0], tuple(x.attrs["dimensions"])),
+    "Subsample": lambda x, _: x.values[0][tuple(slice(None, None, step) for step in x.attrs["strides"])],
     "Scale": lambda x, _: x.values[0] * x.attrs.get("scale", 1.0),
 }

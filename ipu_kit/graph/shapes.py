@@ -313,3 +313,4 @@ _GRAPHCORE_RULES: dict[str, _Rule] = {
     "Sort": lambda x: _with_indices(x[0]),
     "Subsample": _subsample,
 }
+GRAPHCORE_TYPED = frozenset(_GRAPHCORE_RULES)

@@ -1,0 +1,189 @@
+"""Captures an ONNX model: a file, its bytes, a ModelProto or a PopART Builder."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, ValueInfoProto, external_data_helper
+
+from ipu_kit import spec
+from ipu_kit.capture.onnx_scopes import NodeScopes, without_scope_attributes
+from ipu_kit.errors import ModelError, near_matches
+from ipu_kit.graph.dtypes import Unsupported, from_code
+from ipu_kit.graph.ir import Graph, Node, TensorType
+from ipu_kit.graph.lowering.compile_time import bake
+from ipu_kit.graph.onnx_import import from_onnx, initializers
+
+# ONNX does not say which initializers are parameters. Those at these inputs are not.
+_BUFFER_INPUTS = {
+    "BatchNormalization": (3, 4),
+    "DequantizeLinear": (1,),
+    "QuantizeLinear": (1,),
+    "RotaryEmbedding": (1, 2),
+}
+# Beyond those that PopART itself needs at compile time.
+_SETTING_INPUTS = {"Dropout": (1,), "OneHot": (1, 2), "Range": (0, 1, 2)}
+
+
+def capture_onnx(
+    source: Any,
+    inputs: Sequence[np.ndarray] | Mapping[str, np.ndarray] | None,
+    *,
+    micro_batch_size: int | None,
+    training: bool,
+) -> Graph:
+    """`inputs` is one micro-batch. Without it, the model's own shapes are used."""
+    model = _load(source)
+    stored = {name for name, _ in initializers(model.graph)}
+    infos = [info for info in model.graph.input if info.name not in stored]
+    examples = _by_name(inputs, [info.name for info in infos])
+    symbols: dict[str, int] = {}
+    types = {
+        info.name: _input_type(info, examples.get(info.name), micro_batch_size, symbols) for info in infos
+    }
+    graph = from_onnx(model, types, scope_of=NodeScopes(), training=training)
+    graph.nodes = [without_scope_attributes(node) for node in graph.nodes]
+    used = (*graph.data_nodes(), *graph.nodes)
+    graph.scopes = list(
+        dict.fromkeys(link for scope in dict.fromkeys(n.scope for n in used) for link in scope.chain())
+    )
+    _set_weight_roles(graph)
+    return graph
+
+
+def _load(source: Any) -> ModelProto:
+    """A model with its external data read and its functions inlined. `source` is left as it is."""
+    model, folder, name = _parse(source)
+    if not model.graph.output:
+        raise ModelError(
+            f"{name} has no outputs. Fix: pass an ONNX model; on a Builder, call addOutputTensor."
+        )
+    external = any(map(external_data_helper.uses_external_data, model.graph.initializer))
+    if model is source and not (external or model.functions):
+        return model
+    if model is source:
+        model = ModelProto()
+        model.CopyFrom(source)
+    try:
+        model = onnx.inliner.inline_local_functions(model) if model.functions else model
+    except Exception as error:  # The native inliner has no exception type of its own.
+        raise ModelError(f"The functions of {name} cannot be inlined: {error}") from error
+    try:
+        external_data_helper.load_external_data_for_model(model, str(folder))
+    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+        fix = "Keep the data files beside the model file, and pass the model by its path."
+        raise ModelError(f"The external data of {name} cannot be read: {error} Fix: {fix}") from error
+    return model
+
+
+def _parse(source: Any) -> tuple[ModelProto, Path, str]:
+    """The model, the folder of its external data, and what to call it."""
+    folder, name = Path.cwd(), "The model"
+    if isinstance(source, ModelProto):
+        return source, folder, name
+    if isinstance(source, (str, os.PathLike)):
+        folder, name = Path(source).resolve().parent, f"The file {source}"
+        try:
+            source = Path(source).read_bytes()
+        except OSError as error:
+            raise ModelError(f"{name} cannot be read: {error.strerror}.") from error
+    elif hasattr(source, "getModelProto"):
+        source = source.getModelProto()
+    if not isinstance(source, (bytes, bytearray, memoryview)):
+        kinds = "a torch.nn.Module, an ONNX model (a path, bytes or a ModelProto) or a PopART Builder"
+        raise ModelError(f"The model must be {kinds}, not {type(source).__name__}.")
+    try:
+        return ModelProto.FromString(bytes(source)), folder, name
+    except DecodeError as error:
+        raise ModelError(f"{name} is not an ONNX model, or is cut short.") from error
+
+
+def _by_name(inputs: Any, names: list[str]) -> Mapping[str, np.ndarray]:
+    if inputs is None:
+        return {}
+    if not isinstance(inputs, Mapping):
+        if len(inputs) != len(names):
+            raise ModelError(
+                f"The model takes {len(names)} inputs, {names}, but the example has {len(inputs)}."
+            )
+        return dict(zip(names, inputs))
+    for name in inputs:
+        if name not in names:
+            raise ModelError(
+                f"The model has no input {name!r}.{near_matches(name, names)} Its inputs are {names}."
+            )
+    if missing := [name for name in names if name not in inputs]:
+        raise ModelError(f"The example lacks the model's inputs {missing}.")
+    return inputs
+
+
+def _input_type(
+    info: ValueInfoProto, example: np.ndarray | None, micro_batch_size: int | None, symbols: dict[str, int]
+) -> TensorType:
+    what, tensor = f"The model's input {info.name!r}", info.type.tensor_type
+    if not info.type.HasField("tensor_type"):
+        raise ModelError(f"{what} is not a tensor, and only tensors can be sent to an IPU.")
+    try:
+        dtype = from_code(tensor.elem_type)
+    except Unsupported as error:
+        raise ModelError(f"{what}: {error}") from None
+    # A size, or the name of one that is left open.
+    dims = [
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or "?"
+        for d in tensor.shape.dim
+    ]
+    if example is None:
+        shape = [micro_batch_size, *dims[1:]] if dims and micro_batch_size else dims
+        if not tensor.HasField("shape") or not all(isinstance(size, int) for size in shape):
+            fix = "pass example inputs, or set micro_batch_size if only the first axis is open"
+            raise ModelError(f"{what} has the open shape {dims}, and an IPU needs a fixed one. Fix: {fix}.")
+    else:
+        shape = list(np.shape(example))
+        given = np.asarray(example).dtype
+        if given.kind not in "biuf" or (given.kind == "f" and dtype.kind != "f"):
+            raise ModelError(f"{what} is {dtype}, but the example is {given}.")
+    if tensor.HasField("shape") and not _fits(dims, shape, symbols):
+        fix = "match it, or export the model with that axis open"
+        raise ModelError(f"{what} has the shape {dims}, but a micro-batch has {shape}. Fix: {fix}.")
+    return TensorType(dtype, tuple(map(int, shape)))
+
+
+def _fits(dims: Sequence[int | str], shape: Sequence[Any], symbols: dict[str, int]) -> bool:
+    sizes = [
+        dim if isinstance(dim, int) else size if dim == "?" else symbols.setdefault(dim, size)
+        for dim, size in zip(dims, shape)
+    ]
+    return len(dims) == len(shape) and sizes == list(shape)
+
+
+def _set_weight_roles(graph: Graph) -> None:
+    """Settings such as Resize's scales become constants, and statistics become buffers."""
+    streamed = {port.tensor for port in graph.inputs}.union(*(node.outputs for node in graph.data_nodes()))
+    settings: set[str] = set()
+    buffers: set[str] = set()
+    for node in reversed(graph.nodes):
+        fixed = (spec.operator(node.op, node.domain) or {}).get("const_inputs", ())
+        settings.update(_inputs_at(node, [*map(int, fixed), *_SETTING_INPUTS.get(node.op, ())]) - streamed)
+        buffers.update(_inputs_at(node, _BUFFER_INPUTS.get(node.op, ())) - streamed)
+        for names in (settings, buffers):
+            if node.op not in ("Shape", "Size") and not names.isdisjoint(node.outputs):
+                names.update(node.inputs)
+    for name, entry in list(graph.state.items()):
+        (tensor,) = entry.layout.tensors
+        if tensor in settings or tensor in buffers:
+            graph.state[name] = replace(entry, is_parameter=False)
+            graph.weights[tensor] = replace(graph.weights[tensor], trainable=False)
+        if tensor in settings and entry.value is not None:
+            bake(graph, tensor, entry.value)
+
+
+def _inputs_at(node: Node, positions: Sequence[int]) -> set[str]:
+    return {name for position, name in enumerate(node.inputs) if name and position in positions}

@@ -1,0 +1,125 @@
+"""Runs the node tests of the installed `onnx` package through `build`, on the emulator, and prints a table.
+
+Data inputs are streamed, and inputs that decide a shape become constants. Tests with strings, types under
+8 bits, bfloat16, or sequences as inputs or outputs are left out. Exits with 1 if any answer is wrong.
+
+    python scripts/onnx_node_tests.py [-v] [NAME_PATTERN]
+"""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+import warnings
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.backend.test.case.node import collect_testcases
+
+import ipu_kit as ik
+
+OUTCOMES = ("passed", "refused", "wrong", "crashed")
+SHAPE_LIKE = {
+    **dict.fromkeys(("AffineGrid", "CenterCropPad", "Compress", "CumProd", "CumSum", "Expand"), (1,)),
+    **dict.fromkeys(("LogCumSumExp", "OneHot", "Reshape", "Split", "Squeeze", "Tile", "TopK"), (1,)),
+    **dict.fromkeys(("SequenceAt", "SplitToSequence", "Unsqueeze", "Upsample"), (1,)),
+    **dict.fromkeys(("BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow", "Loop"), (0,)),
+    **dict.fromkeys(("Col2Im", "DFT", "Dropout"), (1, 2)),
+    **dict.fromkeys(("Pad", "STFT"), (1, 3)),
+    "MaxUnpool": (2,),
+    "MelWeightMatrix": (0, 1, 2, 3, 4),
+    "Range": (0, 1, 2),
+    "Resize": (1, 2, 3),
+    "Slice": (1, 2, 3, 4),
+}
+
+
+def node_tests(pattern: str = "") -> list[Any]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        cases = collect_testcases(None)  # type: ignore[arg-type]
+    return [case for case in cases if re.search(pattern, case.name) and _is_ordinary(case)]
+
+
+def _is_ordinary(case: Any) -> bool:
+    infos = (*case.model.graph.input, *case.model.graph.output)
+    names = [onnx.TensorProto.DataType.Name(info.type.tensor_type.elem_type) for info in infos]
+    return all(re.fullmatch(r"BOOL|DOUBLE|FLOAT(16)?|U?INT(8|16|32|64)", name) for name in names)
+
+
+def shape_like_inputs(model: onnx.ModelProto) -> set[str]:
+    """The inputs that decide a shape, directly or through other nodes."""
+    names: set[str] = set()
+    for node in reversed(model.graph.node):
+        positions = (1,) if node.op_type.startswith("Reduce") else SHAPE_LIKE.get(node.op_type, ())
+        names.update(name for position, name in enumerate(node.input) if position in positions)
+        if node.op_type not in ("Shape", "Size") and not names.isdisjoint(filter(None, node.output)):
+            names.update(node.input)
+    return names
+
+
+def _arrays(values: Any) -> list[np.ndarray]:
+    return [
+        onnx.numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else np.asarray(v) for v in values
+    ]
+
+
+def run_case(case: Any) -> tuple[str, str]:
+    """One of `OUTCOMES`, and the reason."""
+    inputs, expected = map(_arrays, case.data_sets[0])
+    model = onnx.ModelProto()
+    model.CopyFrom(case.model)
+    fixed = shape_like_inputs(model)
+    streamed = {}
+    for info, array in zip(case.model.graph.input, inputs):
+        if info.name in fixed:
+            model.graph.initializer.append(onnx.numpy_helper.from_array(array, info.name))
+        else:
+            streamed[info.name] = array
+    try:
+        with ik.IpuStrategy(device="emulator").build(model, streamed or None) as session:
+            results = session.run(**streamed)
+    except ik.ModelError as error:
+        return "refused", str(error)
+    except Exception as error:
+        return "crashed", f"{type(error).__name__}: {error}"
+    for info, wanted in zip(model.graph.output, expected):
+        if difference := _difference(np.asarray(results[info.name]), wanted, case):
+            return "wrong", f"{info.name}: {difference}"
+    return "passed", ""
+
+
+def _difference(got: np.ndarray, wanted: np.ndarray, case: Any) -> str:
+    if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+        return f"{got.dtype} {got.shape} instead of {wanted.dtype} {wanted.shape}"
+    if wanted.dtype.kind != "f":
+        return "" if np.array_equal(got, wanted) else f"{got.ravel()[:8]} instead of {wanted.ravel()[:8]}"
+    # The tests' own absolute tolerance is below the rounding of a sum in the dtype that the device uses.
+    rounding = np.finfo(np.float16 if wanted.dtype == np.float16 else np.float32).eps
+    scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+    close = np.isclose(got, wanted, case.rtol, max(case.atol, rounding * scale), equal_nan=True)
+    return "" if close.all() else f"{got[~close][:4]} instead of {wanted[~close][:4]}"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression on the tests' names")
+    parser.add_argument("-v", "--verbose", action="store_true", help="also list the refusals")
+    arguments = parser.parse_args()
+    counts: dict[str, Counter[str]] = {"plain": Counter(), "expanded": Counter()}
+    for case in node_tests(arguments.pattern):
+        outcome, reason = run_case(case)
+        counts["expanded" if "_expanded" in case.name else "plain"][outcome] += 1
+        if outcome != "passed" and (arguments.verbose or outcome != "refused"):
+            print(f"{outcome} {case.name}: {' '.join(reason.split())[:200]}", file=sys.stderr)
+    print(f"| onnx {onnx.__version__} | {' | '.join(OUTCOMES)} |\n|---|{'---|' * len(OUTCOMES)}")
+    for kind, count in counts.items():
+        print(f"| {kind} | {' | '.join(str(count[outcome]) for outcome in OUTCOMES)} |")
+    return int(any(count["wrong"] or count["crashed"] for count in counts.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
