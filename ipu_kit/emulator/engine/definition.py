@@ -8,7 +8,7 @@ from typing import Any, Callable, Mapping, NoReturn, Sequence
 
 import numpy as np
 
-from ipu_kit.emulator.engine.model import GraphOptions, Node, TensorType
+from ipu_kit.emulator.engine.model import Graph, GraphOptions, Node, TensorType
 from ipu_kit.emulator.exceptions import popart_exception
 from ipu_kit.spec import GRAPHCORE_DOMAIN, ONNX_DOMAIN
 
@@ -133,6 +133,10 @@ class Call:
             return np.broadcast_shapes(*map(tuple, shapes))
         except ValueError:
             self.refuse(f"the shapes {' and '.join(str(list(each)) for each in shapes)} do not broadcast")
+
+
+def call_of(graph: Graph, node: Node) -> Call:
+    return Call(node, [graph.types.get(name) for name in node.inputs], graph.options, graph.training)
 
 
 Definition = Callable[[Call], Kernel]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap, Counter
-from typing import Iterable, Mapping, Sequence
+from typing import Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -18,7 +18,7 @@ from ipu_kit.emulator.engine.inference import (
     is_foldable,
     output_types,
 )
-from ipu_kit.emulator.engine.model import GRADIENT_PREFIX, Graph, GraphOptions, Node, TensorType
+from ipu_kit.emulator.engine.model import GRADIENT_PREFIX, Graph, GraphOptions, Node, TensorType, ancestors
 from ipu_kit.emulator.engine.protos import read_input_type, read_node, read_opsets, read_tensor
 from ipu_kit.emulator.exceptions import popart_exception
 from ipu_kit.spec import reserved_prefixes
@@ -125,7 +125,8 @@ class _Loader:
         statistics = self._statistics() if self.loss else {}
         watched = [name[len(GRADIENT_PREFIX) :] for name in self.anchors if name not in self.types]
         roots = [*filter(self.types.__contains__, self.anchors), *statistics.values()]
-        nodes = self._ancestors([*roots, self.loss] if self.loss else roots)
+        roots += [self.loss] if self.loss else []
+        nodes = ancestors(list(self.kernels), roots) if self.options.prune else list(self.kernels)
         live = {*self.anchors, *(name for node in nodes for name in (*node.reads, *node.writes))}
         variables = {name: value for name, value in self.variables.items() if name in live}
         self._check_trainable()
@@ -195,11 +196,3 @@ class _Loader:
                 if name in self.variables:
                     statistics[name] = node.outputs[target]
         return statistics
-
-    def _ancestors(self, roots: Iterable[str]) -> list[Node]:
-        needed, kept = set(roots), []
-        for node in reversed(self.kernels):
-            if not self.options.prune or not needed.isdisjoint(node.writes):
-                kept.append(node)
-                needed.update(node.reads)
-        return kept[::-1]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Callable, Iterable
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -85,6 +85,16 @@ class Node:
 
     def __str__(self) -> str:
         return f"{self.op} '{self.name or next(iter(self.writes), '')}'"
+
+
+def ancestors(nodes: Sequence[Node], tensors: Iterable[str]) -> list[Node]:
+    """The nodes that the tensors depend on, in their order."""
+    needed, kept = set(tensors), []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.writes):
+            kept.append(node)
+            needed.update(node.reads)
+    return kept[::-1]
 
 
 @dataclass(frozen=True)

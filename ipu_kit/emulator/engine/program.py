@@ -10,6 +10,7 @@ import torch
 
 from ipu_kit.emulator.engine.carriers import borrow, to_numpy, to_torch, without_autocast
 from ipu_kit.emulator.engine.codegen import Function, Step
+from ipu_kit.emulator.engine.definition import call_of
 from ipu_kit.emulator.engine.device import check_for_device
 from ipu_kit.emulator.engine.fusions import fuse
 from ipu_kit.emulator.engine.grouping import largest_group
@@ -17,7 +18,7 @@ from ipu_kit.emulator.engine.half import round_to_half_
 from ipu_kit.emulator.engine.inference import define
 from ipu_kit.emulator.engine.model import GRADIENT_PREFIX, GradientObserver, Graph, GroupResult, Progress
 from ipu_kit.emulator.engine.randomness import derive_seed
-from ipu_kit.emulator.engine.steps import Context, StepMaker, call_of
+from ipu_kit.emulator.engine.steps import Context, StepMaker
 from ipu_kit.emulator.exceptions import popart_runtime_error
 
 

@@ -12,7 +12,7 @@ import torch
 
 from ipu_kit.emulator.engine.checks import with_backward_check, with_forward_check
 from ipu_kit.emulator.engine.codegen import Step
-from ipu_kit.emulator.engine.definition import Call, Kernel
+from ipu_kit.emulator.engine.definition import Kernel, call_of
 from ipu_kit.emulator.engine.gradients import gradient_positions
 from ipu_kit.emulator.engine.half import round_to_half
 from ipu_kit.emulator.engine.inference import define
@@ -26,10 +26,6 @@ class Context(enum.Enum):
 
     SEEDS = enum.auto()
     OBSERVER = enum.auto()
-
-
-def call_of(graph: Graph, node: Node) -> Call:
-    return Call(node, [graph.types.get(name) for name in node.inputs], graph.options, graph.training)
 
 
 @dataclass

@@ -63,6 +63,8 @@ _EXACT_MAPS: dict[str, Map] = {
     "Sign": torch.sign,
 }
 
+MAPS = {**_FLOAT_MAPS, **_EXACT_MAPS}
+
 _TESTS: dict[str, Map] = {"IsInf": torch.isinf, "IsNaN": torch.isnan, "Not": torch.logical_not}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -12,6 +13,11 @@ from ipu_kit.emulator.engine.ops.windows import AUTO_PADS, per_axis, read_window
 
 _CONVOLUTIONS = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
 _TRANSPOSED = {1: functional.conv_transpose1d, 2: functional.conv_transpose2d, 3: functional.conv_transpose3d}
+
+
+def channels_last(x: Tensor) -> Tensor:
+    """The layout in which a CPU convolves, normalizes and pools images fastest. Later operators keep it."""
+    return x.to(memory_format=torch.channels_last) if x.dim() == 4 else x
 
 
 def _groups(call: Call) -> int:
@@ -48,7 +54,7 @@ def convolution(call: Call) -> Kernel:
     settings = (window.strides, window.before if window.symmetric else 0, window.dilations, groups)
 
     def run(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return function(functional.pad(x, pads) if pads else x, weight, bias, *settings)
+        return function(channels_last(functional.pad(x, pads) if pads else x), weight, bias, *settings)
 
     return Kernel(run, [x.with_shape((x.shape[0], weight.shape[0], *window.output))], Stacking.ROWS)
 

@@ -70,7 +70,7 @@ def negative_log_likelihood(call: Call) -> Kernel:
         except IndexError:
             raise index_error(flat[flat != ignored], classes) from None
         if not logarithms:
-            terms = -_floored_log(-terms, x.is_half) * (flat != ignored)
+            terms = -floored_log(-terms, x.is_half) * (flat != ignored)
         if recount:
             return terms.view(rows).sum(-1) / (flat != ignored).view(rows).sum(-1).clamp_min(1)
         return reduce(terms.view(targets.shape))
@@ -78,7 +78,7 @@ def negative_log_likelihood(call: Call) -> Kernel:
     return Kernel(run, [result], Stacking.ALL)
 
 
-def _floored_log(x: Tensor, half: bool) -> Tensor:
+def floored_log(x: Tensor, half: bool) -> Tensor:
     """PopART floors the probability in both passes, and still passes a gradient below the floor."""
     forward_floor, backward_floor = (6.104e-5, 6.104e-5) if half else (1e-7, 1e-10)
     value = x.detach()

@@ -99,8 +99,13 @@ def group_norm(call: Call) -> Kernel:
         y, mean, inverse = adjacent(x[:, order], scale[order], bias[order])
         return y[:, order.argsort()], mean, inverse
 
+    def whole_rows(x: Tensor, scale: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        y, mean, inverse = torch.native_layer_norm(x, [channels], scale, bias, epsilon)
+        return y, mean.detach().flatten(), inverse.detach().flatten()
+
     statistic = x.with_shape([x.shape[0] * groups])
     run = strided if call.options.strided_group_norm else adjacent
+    run = whole_rows if groups == 1 and x.rank == 2 else run
     return Kernel(run, [x, statistic, statistic], Stacking.ROWS, device_refusal=_mixed_precision(call))
 
 

@@ -1,0 +1,86 @@
+"""A product with a matrix, its bias and its activation, as one kernel."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from torch import Tensor
+from torch.nn import functional
+
+from ipu_kit.emulator.engine import onednn
+from ipu_kit.emulator.engine.definition import Call, Kernel, Stacking, fused_op
+from ipu_kit.emulator.engine.fusions.rewriter import Rewriter, fused
+from ipu_kit.emulator.engine.model import Node
+from ipu_kit.emulator.engine.ops.activations import MAPS
+
+
+@fused_op("Linear")
+def linear(call: Call) -> Kernel:
+    """The weight is [out, in], or [in, out] with `flip`."""
+    x, flip, activation = call.input(0), call.attribute("flip"), call.attribute("activation", "")
+    columns = call.input(1).shape[flip]
+    use_onednn = onednn.pays_for_linear(math.prod(call.lead + x.shape[:-1]), x.shape[-1], columns)
+    activate = MAPS.get(activation)
+
+    def run(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        weight = weight.t() if flip else weight
+        if not use_onednn:
+            y = functional.linear(x, weight, bias)
+            return activate(y) if activate else y
+        if call.training:
+            return onednn.DifferentiableLinear.apply(x, weight, bias)
+        return onednn.linear(x, weight, bias, activation)
+
+    return Kernel(run, [x.with_shape((*x.shape[:-1], columns))], Stacking.FIRST)
+
+
+def _linear(rewriter: Rewriter, node: Node, flip: bool) -> list[Node] | None:
+    types, (x, weight, *bias) = rewriter.graph.types, node.inputs
+    result = types[node.outputs[0]]
+    if types[weight].rank != 2 or types[x].rank < 2 or not result.is_float or result.dtype != types[x].dtype:
+        return None
+    transpose = rewriter.producer(weight, "Transpose")
+    if transpose and transpose.attributes.get("perm") != [0, 1]:
+        weight, flip = transpose.inputs[0], not flip
+    return [fused("Linear", node, [x, weight, *filter(None, bias)], flip=flip)]
+
+
+def from_matmul(rewriter: Rewriter, node: Node) -> list[Node] | None:
+    return _linear(rewriter, node, flip=True) if node.op == "MatMul" else None
+
+
+def from_gemm(rewriter: Rewriter, node: Node) -> list[Node] | None:
+    defaults = {"alpha": 1, "beta": 1, "transA": 0}
+    if node.op != "Gemm" or any(
+        node.attributes.get(name, value) != value for name, value in defaults.items()
+    ):
+        return None
+    types, flip = rewriter.graph.types, not node.attributes.get("transB")
+    if any(types[bias].shape != (types[node.inputs[1]].shape[flip],) for bias in node.reads[2:]):
+        return None
+    return _linear(rewriter, node, flip)
+
+
+def absorb_bias(rewriter: Rewriter, node: Node) -> list[Node] | None:
+    if node.op != "Add" or not rewriter.is_float32(node.outputs[0]):
+        return None
+    types = rewriter.graph.types
+    for product, bias in (node.inputs, node.inputs[::-1]):
+        source = rewriter.private_producer(product, "Linear")
+        if source and len(source.inputs) == 2 and types[bias].shape == types[product].shape[-1:]:
+            return [replace(source, inputs=(*source.inputs, bias), outputs=node.outputs)]
+    return None
+
+
+def absorb_activation(rewriter: Rewriter, node: Node) -> list[Node] | None:
+    if (
+        rewriter.graph.training
+        or node.op not in onednn.ACTIVATIONS
+        or not rewriter.is_float32(node.outputs[0])
+    ):
+        return None
+    source = rewriter.private_producer(node.inputs[0], "Linear", "PackedConv")
+    if source is None or "activation" in source.attributes:
+        return None
+    return [replace(source, outputs=node.outputs, attributes={**source.attributes, "activation": node.op})]
