@@ -44,6 +44,9 @@ class Translation:
     def __post_init__(self) -> None:
         if self.num_layers is not None and (type(self.num_layers) is not int or self.num_layers < 1):
             raise ConfigError(f"num_layers must be a whole number from 1, got {shown(self.num_layers)}.")
+        for pattern in (self.layers, self.embedding, self.projection):
+            if pattern is not None and not isinstance(pattern, str):
+                raise ConfigError(f"Expected a scope path, such as 'encoder.layer', got {shown(pattern)}.")
         counts, ipus = self._layout()
         self._batching(ipus)
         self._placement(counts)
@@ -92,7 +95,8 @@ class Translation:
             counts = _fill_wildcards(counts, self.num_layers)
         elif _WILDCARD in counts[:-1]:
             self.options["auto_split"] = True
-            self.not_honoured[self._key("layers_per_ipu")] = (
+            key = self._key("layers_per_ipu") if self._value("layers_per_ipu") else "layers_per_ipu"
+            self.not_honoured[key] = (
                 "-1 shares the layers equally, and the file lacks their number, so auto_split chooses the "
                 "cuts; pass num_layers for optimum's own"
             )

@@ -174,7 +174,7 @@ def _sharding(strategy: IpuStrategy, build: _Build) -> Iterator[tuple[str, str]]
                 f"Scope {pattern!r} shards over mesh axis {axes - 1}, but mesh is {mesh or 'not set'}.",
                 f"Give mesh {axes} size(s), such as {[2] * min(axes, 8)}; its axes count from 0.",
             )
-    if mesh and math.prod(mesh) > 1 and build.ipus_used == 1:
+    if mesh and math.prod(mesh) > 1 and build.ipus_used == 1 and not _scopes_with(strategy, "shard"):
         yield (
             f"mesh is {mesh}, but nothing is sharded over it.",
             "Shard a weight, as in scopes={'embed': {'shard': {'weight': [0, -1]}}}, or leave mesh out.",

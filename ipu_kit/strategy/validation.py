@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -35,6 +36,7 @@ _EXPECTED = {
     "string_type": "text",
     "too_short": "at least {min_length} item(s)",
 }
+_QUOTED_SCALAR = re.compile(r"true|false|-?\d+(\.\d*)?(e-?\d+)?", re.IGNORECASE)
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 80
 _SHORT.maxlevel = 3
@@ -111,6 +113,8 @@ def _describe(detail: Mapping[str, Any], path: Sequence[Any], owners: list[Any],
         text = f"{detail['msg'][:1].lower()}{detail['msg'][1:]}, got {shown(value)}"
     if not text.endswith((".", "?")):
         text += "."
+    if isinstance(value, str) and _QUOTED_SCALAR.fullmatch(value) and kind != "literal_error":
+        text += " That is text: remove the quotes."
     if kind == "literal_error" and isinstance(value, str):
         choices = [str(arg) for type_ in types if get_origin(type_) is Literal for arg in get_args(type_)]
         text += near_matches(value.lower(), choices)

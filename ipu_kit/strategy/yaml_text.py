@@ -80,4 +80,6 @@ def syntax_advice(line: str) -> tuple[str, str] | None:
         return "YAML reads a leading * as an alias.", f'Put the pattern in quotes: "{pattern[1]}".'
     if code.startswith(("<<<<<<<", "=======", ">>>>>>>")):
         return "this line is a merge-conflict marker.", "Finish the merge."
+    if code.startswith("```"):
+        return "this line is a Markdown code fence.", "Delete it."
     return lookalike_advice(code)

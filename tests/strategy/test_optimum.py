@@ -126,6 +126,7 @@ def test_each_key_that_is_not_honoured_is_named():
         ('{"device_iterations": {"pod4": 1, "default": 2}}', {"pod_type": "pdo4"}, "Did you mean 'pod4'"),
         ('{"seed": 1, "seed": 2}', {}, "repeated"),
         ('{"seed": 1,}', {}, "not valid JSON"),
+        ("{}", {"layers": 12}, "scope path"),
         ("[]", {}, "JSON object"),
     ],
 )

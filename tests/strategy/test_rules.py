@@ -74,6 +74,7 @@ def test_a_broken_rule_gives_what_would_work(options, facts, text):
         ({"enable_pipelining": True, "is_training": True, "enable_manual_shard": True}, UNKNOWN),
         ({"num_ipus": 4, "available_memory_proportion": [0.1] * 4}, {"training": True, "ipus_used": 3}),
         ({"replicated_graph_count": 3}, TRAIN_ON_ONE),
+        ({"mesh": [2], "scopes": {"a": {"shard": {"weight": [0]}}}}, TRAIN_ON_ONE),
         ({"loss_scaling": "auto", "scopes": {"a": {"precision": "fp16"}}}, TRAIN_ON_ONE),
         ({"enable_engine_caching": True, "cache_path": "cache"}, UNKNOWN),
         ({"location_optimizer": {"on_chip": 0}, "partials_type_matmuls": "half"}, TRAIN_ON_ONE),

@@ -95,6 +95,8 @@ def test_scalars(text, value):
         ("device: ipu\n\x1a", r"s.yaml:2.*control character"),
         (b"device: ipu\n# caf\xe9\n", r"s.yaml:2.*Save it as UTF-8"),
         ("# nothing\n", "empty"),
+        ("loss_scaling: '128'\n", "remove the quotes"),
+        ("```yaml\ndevice: ipu\n```\n", "Markdown"),
         ("- a\n", "key: value"),
         ("format_version: 2\n", "Upgrade"),
         ("model: {}\nenable_fp16: true\n", "under 'strategy:'"),
