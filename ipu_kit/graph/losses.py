@@ -29,7 +29,8 @@ def _over_classes(op: str) -> Callable[[Emitter, str, str], str]:
         inputs = emitter.reshape(scores, [-1, emitter.type(scores).shape[-1]]), emitter.reshape(labels, [-1])
         attrs = {"reduction": "mean", "ignore_index": IGNORED_LABEL}
         node = replace(emitter.origin, op=op, inputs=inputs, outputs=(emitter.fresh("loss"),), attrs=attrs)
-        return lower_node(emitter, node, 17)[0]
+        lower_node(emitter, node, 17)
+        return node.outputs[0]
 
     return emit
 

@@ -32,7 +32,7 @@ def compile_offline(program: Program, model: Path, device: Device, cache: Path) 
 def _offline_target(device: Device) -> Any:
     """PopART hashes an offline copy of the visible hardware as it hashes the hardware itself."""
     popart = device.popart()
-    hardware = [] if device.emulated else visible_hardware(popart, device.num_ipus)
+    hardware = visible_hardware(popart, device.num_ipus)
     if hardware:
         return popart.DeviceManager().createOfflineIpuFromDeviceInfo(hardware[0])
     options = {"numIPUs": device.num_ipus, "ipuVersion": device.ipu_version}
