@@ -1,5 +1,7 @@
 """PopART's exception classes, with its names and its three separate roots, and one of our own."""
 
+from __future__ import annotations
+
 
 class popart_exception(Exception):
     pass
@@ -13,11 +15,39 @@ class popart_runtime_error(popart_exception):
     pass
 
 
+class OutOfMemoryException(popart_exception):
+    """Here to be caught. The emulator has no memory limit, so it never raises this."""
+
+
 class poplibs_exception(Exception):
     pass
 
 
 class poplar_exception(Exception):
+    pass
+
+
+class poplar_runtime_error(poplar_exception):
+    pass
+
+
+class poplar_application_runtime_error(poplar_runtime_error):
+    pass
+
+
+class poplar_system_runtime_error(poplar_runtime_error):
+    pass
+
+
+class poplar_recoverable_runtime_error(poplar_system_runtime_error):
+    pass
+
+
+class poplar_unrecoverable_runtime_error(poplar_system_runtime_error):
+    pass
+
+
+class poplar_unknown_runtime_error(poplar_system_runtime_error):
     pass
 
 

@@ -1,0 +1,145 @@
+"""Reading and writing ONNX models by PopART's rules, external data included."""
+
+from __future__ import annotations
+
+import os
+from typing import Iterable, NamedTuple
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import numpy_helper
+
+from ipu_kit.emulator.exceptions import popart_exception
+
+_NEWEST_IR_VERSION = 6  # of ONNX 1.6, whose checker PopART runs
+_DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "uint64_data", "double_data")
+
+
+class Extent(NamedTuple):
+    """Where a tensor's bytes are. A relative path starts from the working directory, not from the model."""
+
+    path: str
+    offset: int
+    length: int
+
+
+def read_model(source: str | bytes) -> onnx.ModelProto:
+    """Load a file if `source` names one, and otherwise parse `source` itself."""
+    if not isinstance(source, (str, bytes)):
+        raise TypeError(f"expected a file name or a serialised model, got {type(source).__name__}")
+    data = os.fsencode(source)
+    if len(data) < 4096 and os.path.isfile(data):
+        with open(data, "rb") as file:
+            data = file.read()
+    try:
+        model = onnx.ModelProto.FromString(data)
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not model.HasField("graph"):
+        raise popart_exception(f"{source[:80]!r} is neither the name of an ONNX file nor a serialised model.")
+    return model
+
+
+def read_checked_model(source: str | bytes) -> onnx.ModelProto:
+    model = read_model(source)
+    if model.ir_version > _NEWEST_IR_VERSION:
+        raise RuntimeError(f"PopART reads IR versions up to {_NEWEST_IR_VERSION}, not {model.ir_version}.")
+    # Later checkers have their own rules for the location of external data.
+    if not any(map(extent_of, model.graph.initializer)):
+        try:
+            onnx.checker.check_model(model)
+        except onnx.checker.ValidationError as error:
+            raise RuntimeError(str(error)) from None
+    return model
+
+
+def write_model(model: onnx.ModelProto, path: str) -> None:
+    if not isinstance(path, (str, bytes)):
+        raise TypeError(f"expected a file name as a str, got {type(path).__name__}")
+    try:
+        with open(path, "wb") as file:
+            file.write(model.SerializeToString())
+    except OSError as error:
+        raise popart_exception(f"Cannot write the model to '{path}': {error.strerror}.") from None
+
+
+def extent_of(tensor: onnx.TensorProto) -> Extent | None:
+    """Where an external tensor is stored, or None for a tensor that is inside the model."""
+    if tensor.data_location != onnx.TensorProto.EXTERNAL:
+        return None
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    extent = Extent(entries.get("location", ""), int(entries.get("offset", 0)), int(entries.get("length", 0)))
+    if not os.path.isfile(extent.path):
+        raise popart_exception(
+            f"The data of '{tensor.name}' is in '{extent.path}', which is not in {os.getcwd()}."
+        )
+    if extent.length <= 0 or extent.offset < 0:
+        raise popart_exception(
+            f"The external tensor '{tensor.name}' needs a positive length and a valid offset."
+        )
+    return extent
+
+
+def inline_external_data(model: onnx.ModelProto) -> dict[str, Extent]:
+    """Bring external initializers into `model`, and return where they were."""
+    extents = {}
+    for tensor in model.graph.initializer:
+        extent = extent_of(tensor)
+        if extent is None:
+            continue
+        with open(extent.path, "rb") as file:
+            file.seek(extent.offset)
+            data = file.read(extent.length)
+        if len(data) != extent.length:
+            raise popart_exception(f"'{extent.path}' ends before the data of '{tensor.name}' does.")
+        drop_data(tensor)
+        tensor.raw_data = data
+        extents[tensor.name] = extent
+    return extents
+
+
+def drop_data(tensor: onnx.TensorProto) -> None:
+    for field in (*_DATA_FIELDS, "external_data", "data_location"):
+        tensor.ClearField(field)  # type: ignore[arg-type]
+
+
+def point_at(tensor: onnx.TensorProto, extent: Extent) -> None:
+    drop_data(tensor)
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in zip(("location", "offset", "length"), extent):
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def overwrite(extent: Extent, value: np.ndarray) -> None:
+    with open(extent.path, "r+b") as file:
+        file.seek(extent.offset)
+        file.write(value.tobytes())
+
+
+def save_externally(model: onnx.ModelProto, names: Iterable[str], path: str) -> None:
+    """Move the data of some initializers to a new file."""
+    initializers = {tensor.name: tensor for tensor in model.graph.initializer}
+    tensors = []
+    for name in names:
+        if name not in initializers:
+            raise popart_exception(f"'{name}' is not an initializer.")
+        if extent_of(initializers[name]) or 0 in initializers[name].dims:
+            raise popart_exception(f"'{name}' has no data inside the model to save.")
+        tensors.append(initializers[name])
+    if not os.path.isdir(os.path.dirname(path) or "."):
+        raise popart_exception(f"Cannot write '{path}', as its folder does not exist.")
+    with open(path, "wb") as file:
+        for tensor in tensors:
+            offset = file.tell()
+            point_at(tensor, Extent(path, offset, file.write(numpy_helper.to_array(tensor).tobytes())))
+
+
+def tensor_settings(model: onnx.ModelProto, key: str) -> dict[str, int]:
+    """The per-tensor setting `key`, which the Builder keeps in the model's metadata as `key/tensor`."""
+    prefix = f"{key}/"
+    return {
+        entry.key[len(prefix) :]: int(entry.value)
+        for entry in model.metadata_props
+        if entry.key.startswith(prefix)
+    }

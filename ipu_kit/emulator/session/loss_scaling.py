@@ -1,0 +1,86 @@
+"""Automatic loss scaling: count the large float16 gradients, then halve or double a factor."""
+
+from __future__ import annotations
+
+import torch
+
+from ipu_kit.emulator.engine import Graph
+from ipu_kit.emulator.enums import GradientTensorTrackingMethod
+from ipu_kit.emulator.exceptions import popart_exception
+from ipu_kit.emulator.optimizers import Optimizer
+from ipu_kit.emulator.session.option_rules import refuse_first
+from ipu_kit.emulator.settings import SessionOptions
+
+FACTOR = "lossScaleUpdateFactor"
+FINAL_SCALE = "finalLossScale"
+_LARGEST_HALF = 65504
+_VIEWS = {"Concat", "Flatten", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
+_PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+
+
+def tracked_tensors(graph: Graph, options: SessionOptions, optimizer: Optimizer | None) -> list[str]:
+    """The tensors whose gradients are counted, once the settings are found sound."""
+    settings = options.automaticLossScalingSettings
+    named, method = settings.toTrackTensors, settings.gradientTensorTrackingMethod
+    refuse_first(
+        {
+            "Automatic loss scaling needs a TrainingSession.": optimizer is None,
+            "Automatic loss scaling needs a lossScaling that is not constant.": (
+                optimizer and optimizer._loss_scale_is_const
+            ),
+            "Automatic loss scaling excludes scaled_optimizer_state.": (
+                optimizer and optimizer._structure.get("scaled_optimizer_state")
+            ),
+            "In a pipeline, automatic loss scaling needs gradient accumulation.": (
+                options.enablePipelining and not options.enableGradientAccumulation
+            ),
+            "toTrackTensors and the method GradientsOfUserSpecifiedTensors go together.": (
+                (named is None) == (method is GradientTensorTrackingMethod.GradientsOfUserSpecifiedTensors)
+            ),
+            "binEdgeLocation must lie between 0 and 1.": not 0 <= settings.binEdgeLocation <= 1,
+        }
+    )
+    for name in named or ():
+        if name not in graph.types or not graph.types[name].is_half:
+            raise popart_exception(
+                f"toTrackTensors names '{name}', which is not a FLOAT16 tensor of the model."
+            )
+    if named is None:
+        products = method is GradientTensorTrackingMethod.ConvAndMatmulGradients
+        nodes = [
+            node for node in graph.nodes if (node.op in _PRODUCTS if products else node.op not in _VIEWS)
+        ]
+        named = [name for node in nodes for name in node.reads]
+    tracked = sorted({name for name in named if name in graph.differentiated and graph.types[name].is_half})
+    if not tracked:
+        raise popart_exception("Automatic loss scaling has no FLOAT16 gradient to track.")
+    return tracked
+
+
+class LossScaler:
+    """Counts in the first update of each period, and adjusts the factor at that update's end."""
+
+    def __init__(self, options: SessionOptions) -> None:
+        settings = options.automaticLossScalingSettings
+        self._edge = _LARGEST_HALF * settings.binEdgeLocation
+        self._threshold, self._period = settings.thresholdUpperCountProportion, max(settings.updatePeriod, 1)
+        if not 0 <= self._threshold <= 1:
+            raise popart_exception("thresholdUpperCountProportion must lie between 0 and 1.")
+        self.counts = torch.zeros(2, dtype=torch.int64, device="cpu")  # below the edge, and in all
+        self.updates = 0
+
+    @property
+    def counting(self) -> bool:
+        return self.updates % self._period == 0
+
+    def observe(self, name: str, gradient: torch.Tensor) -> None:
+        if self.counting:
+            self.counts[0] += torch.count_nonzero(gradient.abs() < self._edge)
+            self.counts[1] += gradient.numel()
+
+    def finish_update(self, factor: torch.Tensor) -> None:
+        if self.counting:
+            below, total = self.counts.tolist()
+            factor.mul_(0.5 if total - below > self._threshold * total else 2)
+            self.counts.zero_()
+        self.updates += 1

@@ -1,0 +1,76 @@
+"""Moving a session's variables to and from ONNX models."""
+
+from __future__ import annotations
+
+import os
+import shutil
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from ipu_kit.emulator import model_files
+from ipu_kit.emulator.exceptions import popart_exception, popart_runtime_error
+from ipu_kit.emulator.session.blueprint import Blueprint
+
+
+def save(blueprint: Blueprint, path: str) -> None:
+    """Write the downloaded weights and optimizer state, and make them the copy to upload."""
+    model, variables = onnx.ModelProto.FromString(blueprint.skeleton), blueprint.variables
+    graph = model.graph
+    for name, variable in variables.by_name.items():
+        if variable.role == "state" and variable.streamed and name not in blueprint.initializers:
+            element = helper.np_dtype_to_tensor_dtype(variable.type.dtype)
+            graph.initializer.add(name=name, data_type=element, dims=variable.host_shape)
+    for tensor in graph.initializer:
+        extent = blueprint.external.get(tensor.name)
+        if tensor.name in variables.by_name:
+            value = variables.by_name[tensor.name].value = variables.downloaded_per_group(tensor.name)
+            if extent:
+                model_files.overwrite(extent, value)
+            else:
+                tensor.raw_data = value.tobytes()
+        if extent:
+            model_files.point_at(tensor, extent)
+    model_files.write_model(model, path)
+
+
+def reset(blueprint: Blueprint, source: str | bytes, ignore_unknown: bool) -> None:
+    model = model_files.read_model(source)
+    model_files.inline_external_data(model)
+    grouped = any(entry.key == "__replicationFactor" for entry in model.metadata_props)
+    values: dict[str, np.ndarray] = {}
+    for tensor in model.graph.initializer:
+        variable = blueprint.variables.by_name.get(tensor.name)
+        if variable is None:
+            if not ignore_unknown:
+                raise popart_runtime_error(
+                    f"The model's initializer '{tensor.name}' is not a variable of this session."
+                )
+            continue
+        value = values[tensor.name] = numpy_helper.to_array(tensor)
+        if (value.dtype, value.shape) != (variable.type.dtype, variable.host_shape):
+            raise popart_runtime_error(
+                f"'{tensor.name}' is {variable.type.dtype} of shape {variable.host_shape} in this session, but "
+                f"{value.dtype} of shape {value.shape} in the model."
+            )
+        if len(variable.groups) > 1 and not grouped:
+            raise popart_runtime_error(
+                f"'{tensor.name}' has replica groups, so the model needs embedReplicationFactor."
+            )
+    for name, value in values.items():
+        blueprint.variables.by_name[name].value = value
+
+
+def relocate(blueprint: Blueprint, source: str, target: str) -> None:
+    """Keep the external tensors of the file `source` in a copy of it from now on."""
+    moved = {name: extent for name, extent in blueprint.external.items() if extent.path == source}
+    if not moved or not os.path.isfile(source):
+        raise popart_runtime_error(f"The model has no external data in a file '{source}'.")
+    if os.path.exists(target):
+        raise popart_runtime_error(f"'{target}' exists already.")
+    try:
+        shutil.copyfile(source, target)
+    except OSError as error:
+        raise popart_exception(f"Cannot write '{target}': {error.strerror}.") from None
+    blueprint.external.update({name: extent._replace(path=target) for name, extent in moved.items()})
