@@ -103,16 +103,18 @@ def _by_name(key: str, names: Sequence[str], model: Signature) -> bool:
     """Whether the arrays go to the model by name. If they fit neither by name nor in order, say so."""
     known = [name for name in names if name in model.names]
     unknown = [name for name in names if name not in model.names]
-    if set(model.required) <= set(names) and (not unknown or (known and model.takes_any_name)):
+    # `**kwargs` would swallow a misspelt name, and the input that it was meant for would stay empty.
+    hints = "".join(near_matches(name, set(model.names) - set(known)) for name in unknown)
+    if set(model.required) <= set(names) and (not unknown or (known and model.takes_any_name and not hints)):
         return True
     if not model.names and model.takes_any_name and not model.takes_any_count:
         return True
     count_fits = len(model.required) <= len(names) and (
         model.takes_any_count or len(names) <= len(model.names)
     )
-    if count_fits and all(names.index(name) == model.names.index(name) for name in known):
+    in_place = all(names.index(name) == model.names.index(name) for name in known)
+    if count_fits and in_place and not (known and hints):
         return False
-    hints = "".join(near_matches(name, model.names) for name in unknown)
     raise ConfigError(
         f"{key} gives the model {', '.join(names) or 'no arrays'}, but it takes {', '.join(model.names)}. "
         f"Name the arrays after the model's inputs, or save them in that order with the labels last.{hints}"

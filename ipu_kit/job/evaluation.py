@@ -21,6 +21,7 @@ def predictions(
 ) -> Generator[Batch, None, None]:
     """The outputs for rows `start` to `stop`, a call at a time, each added to `tally`."""
     size, binding = session.samples_per_step, build.binding
+    binary = build.arguments["loss"] == "bce_with_logits"
     requests = (Rows.between(first, min(first + size, stop)) for first in range(start, stop, size))
     with closing(build.split.batches(requests)) as batches:
         for batch in batches:
@@ -28,12 +29,15 @@ def predictions(
             tally.add(outputs, len(batch[binding.fed[0]]))
             # A model with its own loss may shift a sequence of labels, as language models do.
             if binding.labels is not None and (binding.to_loss or batch[binding.labels].ndim == 1):
-                tally.add_predictions(outputs, batch[binding.labels])
+                tally.add_predictions(outputs, batch[binding.labels], binary)
             yield outputs
 
 
 def finite_metrics(tally: Tally, build: Build) -> dict[str, Any]:
     metrics = tally.metrics()
+    if len(tally.sums) == 1 and build.binding.labels in build.binding.fed:
+        # As in training, the only scalar output is the loss, whatever its name.
+        metrics = {"loss" if name in tally.sums else name: value for name, value in metrics.items()}
     for name, value in metrics.items():
         if not math.isfinite(value):
             raise ModelError(

@@ -95,8 +95,11 @@ def _unmet_needs(data: dict[str, Any], purpose: str) -> Iterator[tuple[KeyPath, 
     if purpose == "compile" and isinstance(strategy, dict) and not strategy.get("cache_path"):
         yield ("strategy", "cache_path"), "compile needs a folder to keep its result in. Set one."
     section = data.get("data") or {}
-    trains = purpose == "train" or (data.get("optimizer") is not None and purpose not in _UNOPENED)
-    if trains and isinstance(section, dict) and not any(map(section.get, ("train", "builtin", "factory"))):
+    if (
+        purpose == "train"
+        and isinstance(section, dict)
+        and not any(map(section.get, ("train", "builtin", "factory")))
+    ):
         yield ("data",), "training needs rows. Give it train: FILE.npz, a factory or a builtin."
 
 

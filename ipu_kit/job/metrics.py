@@ -22,14 +22,17 @@ class Tally:
         sums = {name: float(value) * rows for name, value in outputs.items() if np.ndim(value) == 0}
         self._merge(Tally(rows, sums))
 
-    def add_predictions(self, outputs: Mapping[str, np.ndarray], labels: np.ndarray) -> None:
-        """Count the right answers, if the outputs are a classifier's: one score for each class."""
+    def add_predictions(self, outputs: Mapping[str, np.ndarray], labels: np.ndarray, binary: bool) -> None:
+        """Count the right answers, if the outputs are a classifier's: class scores, or `binary` logits."""
         arrays = [value for value in outputs.values() if np.ndim(value)]
         scores = outputs.get("logits", arrays[0] if len(arrays) == 1 else None)
-        if scores is None or scores.shape[:-1] != labels.shape or scores.shape[-1] < 2:
+        if scores is None:
             return
-        if labels.dtype.kind in "iu":
-            self.correct += int((scores.argmax(-1) == labels).sum())
+        if binary:
+            self.correct += int(((scores.ravel() > 0) == (labels.ravel() > 0.5)).sum())
+            self.labelled += labels.size
+        elif labels.dtype.kind in "iu" and scores.shape[-1] > 1 and _has_a_row_for_each(scores, labels):
+            self.correct += int((scores.argmax(-1).ravel() == labels.ravel()).sum())
             self.labelled += int((labels.astype(np.int64) != _IGNORED_LABEL).sum())
 
     @classmethod
@@ -55,6 +58,10 @@ class Tally:
         self.labelled += other.labelled
         for name, value in other.sums.items():
             self.sums[name] = self.sums.get(name, 0.0) + value
+
+
+def _has_a_row_for_each(scores: np.ndarray, labels: np.ndarray) -> bool:
+    return labels.shape in (scores.shape[:-1], (*scores.shape[:-1], 1))
 
 
 def describe_metrics(metrics: Mapping[str, Any]) -> str:

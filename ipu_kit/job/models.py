@@ -75,7 +75,18 @@ def _from_hugging_face(name: str, class_name: str, args: dict[str, Any]) -> torc
 def signature_of(model: Any) -> Signature:
     if isinstance(model, torch.nn.Module):
         return _torch_signature(model)
-    raise NotImplementedError
+    return _onnx_signature(model)
+
+
+def _onnx_signature(model: Any) -> Signature:
+    from ipu_kit.capture.onnx_model import declared_inputs
+
+    inputs = declared_inputs(model)
+    names = tuple(info.name for info in inputs)
+    first_axes = [axis.dim_value for info in inputs for axis in info.type.tensor_type.shape.dim[:1]]
+    return Signature(
+        names, names, takes_float64=True, rows=next((size for size in first_axes if size > 0), None)
+    )
 
 
 def _torch_signature(model: torch.nn.Module) -> Signature:

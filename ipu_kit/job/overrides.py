@@ -8,9 +8,7 @@ from typing import Any, Literal, Tuple, get_args, get_origin
 
 from ipu_kit.errors import ConfigError
 from ipu_kit.job.schema import Job
-from ipu_kit.strategy.validation import _child as child_type
-from ipu_kit.strategy.validation import _fields as field_types
-from ipu_kit.strategy.validation import _members as alternatives
+from ipu_kit.strategy.validation import alternatives, child_type, field_types
 from ipu_kit.strategy.yaml_io import parse_yaml
 
 KeyPath = Tuple[Any, ...]
@@ -95,7 +93,7 @@ def _value(key: str, text: str, types: list[Any]) -> Any:
     takes_list = any(get_origin(type_) is list for type_ in types)
     if takes_list and not is_structure and text not in ("null", "~") and ("," in text or len(types) == 1):
         text = f"[{text}]"
-    elif not is_structure and not text.startswith(("'", '"')) and re.search(r"^[*&!%@`|>-]\D|:\s|\s#", text):
+    elif not is_structure and not text.startswith(("'", '"')) and re.search(r"^[*&!%@`|>#]|:\s|\s#", text):
         return text  # YAML would read these as markup, and a pattern such as **.bias is plain text.
     return parse_yaml(text, key).data
 

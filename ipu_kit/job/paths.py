@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,7 @@ def anchor_paths(job: dict[str, Any], folder: Path, typed: Sequence[KeyPath]) ->
             if found or kind != "name":
                 holder[key_path[-1]] = (found or places[0]) + colon + function
             if kind in _EXISTS and not (found and _EXISTS[kind](found)):
-                faults[key_path] = _not_there(Path(found or places[0]), kind)
+                faults[key_path] = _not_there([Path(place) for place in places], kind)
     return faults
 
 
@@ -72,10 +73,11 @@ def _find(holder: Any, pattern: list[str], above: KeyPath = ()) -> Iterator[tupl
             yield (*above, key), holder
 
 
-def _not_there(path: Path, kind: str) -> str:
-    try:
-        neighbours = [name for name in os.listdir(path.parent) if name != path.name]
-    except OSError:
-        neighbours = []
-    hint = near_matches(path.name, neighbours) or " Paths in a job start from the job file's folder."
-    return f"there is no {'folder' if kind == 'folder' else 'file'} {path}.{hint}"
+def _not_there(places: list[Path], kind: str) -> str:
+    name, neighbours = places[0].name, set()
+    for place in places:
+        with suppress(OSError):
+            neighbours.update(os.listdir(place.parent))
+    hint = near_matches(name, sorted(neighbours - {name}))
+    tried = " or ".join(map(str, dict.fromkeys(places)))
+    return f"there is no {'folder' if kind == 'folder' else 'file'} {tried}.{hint}"

@@ -13,6 +13,9 @@ from ipu_kit.job.schedule import DECAYS
 from ipu_kit.strategy.field_types import STRICT
 from ipu_kit.strategy.options import StrategyOptions
 
+# The names in graph/losses.py, which is too slow to import for a config error.
+LossName = Literal["cross_entropy", "nll", "mse", "l1", "bce_with_logits"]
+
 _FACTORY = "`file.py:function` or `package.module:function`. It runs as code."
 _ARGS = "Keyword arguments for the factory."
 
@@ -131,7 +134,7 @@ class Loss(_Buildable):
     shorthand = "name"
     origins = ("name", "factory")
 
-    name: Optional[str] = Field(None, description="Such as cross_entropy or mse.")
+    name: Optional[LossName] = None
 
 
 class Optimizer(Section):

@@ -28,8 +28,20 @@ class Build:
 
     strategy: IpuStrategy
     arguments: dict[str, Any]
-    split: Split
-    binding: Binding
+    _feed: tuple[Split, Binding] | None  # An ONNX file's own shapes are enough to check, plan and compile it.
+
+    @property
+    def split(self) -> Split:
+        return self._require_feed()[0]
+
+    @property
+    def binding(self) -> Binding:
+        return self._require_feed()[1]
+
+    def _require_feed(self) -> tuple[Split, Binding]:
+        if self._feed is None:
+            raise ConfigError("The job has no rows to run. Set data.train, or data.eval for inference.")
+        return self._feed
 
 
 class Workload:
@@ -51,14 +63,13 @@ class Workload:
         return strategy
 
     def training(self) -> Build:
-        split = self.data.get("train")
-        if split is None or self.job.optimizer is None:
-            raise ConfigError("Training needs an optimizer, and data with a train split.")
-        return self._build(self.strategy, split, self.job.optimizer.build())
+        if self.job.optimizer is None:
+            raise ConfigError("optimizer: training needs one, such as {name: adamw, lr: 1e-3}.")
+        return self._build(self.strategy, self.data.get("train"), self.job.optimizer.build())
 
     def inference(self, split: Split | None = None) -> Build:
         """For `split`; by default the evaluation rows, else the training rows."""
-        split = split or self.data.get("eval") or self.data.get("train") or self._blank_rows()
+        split = split or self.data.get("eval") or self.data.get("train")
         return self._build(settings.evaluation_strategy(self.job, self.strategy), split, None)
 
     def builds(self) -> dict[str, Build]:
@@ -70,7 +81,13 @@ class Workload:
             return {"train": training}
         return {"train": training, "eval": self.inference()}
 
-    def _build(self, strategy: IpuStrategy, split: Split, optimizer: Any) -> Build:
+    def _build(self, strategy: IpuStrategy, split: Split | None, optimizer: Any) -> Build:
+        arguments = {"model": self.model, "loss": self.loss, "optimizer": optimizer}
+        if split is None:
+            if self.job.model.onnx is None:
+                key = "data.train" if optimizer else "data.eval"
+                raise ConfigError(f"The job has no rows to take the inputs' shapes from. Set {key}.")
+            return Build(strategy, {**arguments, "inputs": None, "target": self.job.target}, None)
         example = split.example(strategy.micro_batch_size)
         binding = bind(
             split.key,
@@ -80,17 +97,9 @@ class Workload:
             has_loss=self.loss is not None,
             training=optimizer is not None,
         )
-        arguments = {
-            "model": self.model,
-            "inputs": binding.inputs(example),
-            "loss": self.loss if binding.to_loss else None,
-            "target": binding.target,
-            "optimizer": optimizer,
-        }
-        return Build(strategy, arguments, split, binding)
-
-    def _blank_rows(self) -> Split:
-        raise ConfigError("The job has no data to take the inputs' shapes from. Set data.eval or data.train.")
+        loss = self.loss if binding.to_loss else None
+        arguments.update(inputs=binding.inputs(example), loss=loss, target=binding.target)
+        return Build(strategy, arguments, (split, binding))
 
     def _make_loss(self) -> Any:
         section = self.job.loss
