@@ -1,7 +1,12 @@
 """Runs the node tests of the installed `onnx` package through `build`, on the emulator, and prints a table.
 
 Data inputs are streamed, and inputs that decide a shape become constants. Tests with strings, types under
-8 bits, bfloat16, or sequences as inputs or outputs are left out. Exits with 1 if any answer is wrong.
+8 bits, bfloat16, or sequences as inputs or outputs are left out. Exits with 1 on a wrong answer.
+
+passed   within the test's own tolerance
+rounded  outside it, but within one rounding of the reference's answer for inputs narrowed to 32 bits
+random   the test holds one random draw, so only the shape and the dtype can be compared
+refused  `build` raised a ModelError
 
     python scripts/onnx_node_tests.py [-v] [NAME_PATTERN]
 """
@@ -13,19 +18,20 @@ import re
 import sys
 import warnings
 from collections import Counter
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 import onnx
 from onnx.backend.test.case.node import collect_testcases
+from onnx.reference import ReferenceEvaluator
 
 import ipu_kit as ik
 
-OUTCOMES = ("passed", "refused", "wrong", "crashed")
+OUTCOMES = ("passed", "rounded", "random", "refused", "wrong", "crashed")
 SHAPE_LIKE = {
     **dict.fromkeys(("AffineGrid", "CenterCropPad", "Compress", "CumProd", "CumSum", "Expand"), (1,)),
     **dict.fromkeys(("LogCumSumExp", "OneHot", "Reshape", "Split", "Squeeze", "Tile", "TopK"), (1,)),
-    **dict.fromkeys(("SequenceAt", "SplitToSequence", "Unsqueeze", "Upsample"), (1,)),
+    **dict.fromkeys(("SequenceAt", "SplitToSequence", "Unpack", "Unsqueeze", "Upsample"), (1,)),
     **dict.fromkeys(("BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow", "Loop"), (0,)),
     **dict.fromkeys(("Col2Im", "DFT", "Dropout"), (1, 2)),
     **dict.fromkeys(("Pad", "STFT"), (1, 3)),
@@ -69,10 +75,11 @@ def _arrays(values: Any) -> list[np.ndarray]:
 
 def run_case(case: Any) -> tuple[str, str]:
     """One of `OUTCOMES`, and the reason."""
-    inputs, expected = map(_arrays, case.data_sets[0])
+    inputs = _arrays(case.data_sets[0][0])
     model = onnx.ModelProto()
     model.CopyFrom(case.model)
     fixed = shape_like_inputs(model)
+    strategy = ik.IpuStrategy(device="emulator", compilation_progress_logger=lambda done, total: None)
     streamed = {}
     for info, array in zip(case.model.graph.input, inputs):
         if info.name in fixed:
@@ -80,28 +87,47 @@ def run_case(case: Any) -> tuple[str, str]:
         else:
             streamed[info.name] = array
     try:
-        with ik.IpuStrategy(device="emulator").build(model, streamed or None) as session:
-            results = session.run(**streamed)
+        session = strategy.build(model, streamed or None)
     except ik.ModelError as error:
         return "refused", str(error)
-    except Exception as error:
-        return "crashed", f"{type(error).__name__}: {error}"
-    for info, wanted in zip(model.graph.output, expected):
-        if difference := _difference(np.asarray(results[info.name]), wanted, case):
-            return "wrong", f"{info.name}: {difference}"
-    return "passed", ""
+    with session:
+        results = session.run(**streamed)
+    return _judge(case, [np.asarray(results[info.name]) for info in model.graph.output])
 
 
-def _difference(got: np.ndarray, wanted: np.ndarray, case: Any) -> str:
-    if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
-        return f"{got.dtype} {got.shape} instead of {wanted.dtype} {wanted.shape}"
-    if wanted.dtype.kind != "f":
-        return "" if np.array_equal(got, wanted) else f"{got.ravel()[:8]} instead of {wanted.ravel()[:8]}"
-    # The tests' own absolute tolerance is below the rounding of a sum in the dtype that the device uses.
-    rounding = np.finfo(np.float16 if wanted.dtype == np.float16 else np.float32).eps
-    scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-    close = np.isclose(got, wanted, case.rtol, max(case.atol, rounding * scale), equal_nan=True)
-    return "" if close.all() else f"{got[~close][:4]} instead of {wanted[~close][:4]}"
+def _judge(case: Any, results: list[np.ndarray]) -> tuple[str, str]:
+    inputs, expected = map(_arrays, case.data_sets[0])
+    types, wanted = ([(array.dtype, array.shape) for array in arrays] for arrays in (results, expected))
+    if types != wanted:
+        return "wrong", f"{types} instead of {wanted}"
+    if any(re.match("Bernoulli|Random", node.op_type) for node in case.model.graph.node):
+        return "random", ""
+    difference = _difference(results, expected, case.rtol, lambda array: case.atol)
+    if not difference:
+        return "passed", ""
+    narrowed = [x.astype(np.float32).astype(x.dtype) if x.dtype == np.float64 else x for x in inputs]
+    feeds = {info.name: array for info, array in zip(case.model.graph.input, narrowed)}
+    with np.errstate(all="ignore"):
+        reference = _arrays(ReferenceEvaluator(case.model).run(None, feeds))
+    return "wrong" if _difference(results, reference, case.rtol, _one_rounding) else "rounded", difference
+
+
+def _one_rounding(array: np.ndarray) -> float:
+    epsilon = np.finfo(np.float16 if array.dtype == np.float16 else np.float32).eps
+    return float(epsilon * np.abs(array[np.isfinite(array)]).max(initial=1))
+
+
+def _difference(
+    results: list[np.ndarray], expected: list[np.ndarray], rtol: float, atol: Callable[[np.ndarray], float]
+) -> str:
+    for got, wanted in zip(results, expected):
+        exact = wanted.dtype.kind != "f"
+        close = (
+            np.equal(got, wanted) if exact else np.isclose(got, wanted, rtol, atol(wanted), equal_nan=True)
+        )
+        if not close.all():
+            return f"{got[~close][:4]} instead of {wanted[~close][:4]}"
+    return ""
 
 
 def main() -> int:
@@ -111,7 +137,10 @@ def main() -> int:
     arguments = parser.parse_args()
     counts: dict[str, Counter[str]] = {"plain": Counter(), "expanded": Counter()}
     for case in node_tests(arguments.pattern):
-        outcome, reason = run_case(case)
+        try:
+            outcome, reason = run_case(case)
+        except Exception as error:
+            outcome, reason = "crashed", f"{type(error).__name__}: {error}"
         counts["expanded" if "_expanded" in case.name else "plain"][outcome] += 1
         if outcome != "passed" and (arguments.verbose or outcome != "refused"):
             print(f"{outcome} {case.name}: {' '.join(reason.split())[:200]}", file=sys.stderr)

@@ -42,8 +42,7 @@ def capture_onnx(
 ) -> Graph:
     """`inputs` is one micro-batch. Without it, the model's own shapes are used."""
     model = _load(source)
-    stored = {name for name, _ in initializers(model.graph)}
-    infos = [info for info in model.graph.input if info.name not in stored]
+    infos = declared_inputs(model)
     examples = _by_name(inputs, [info.name for info in infos])
     symbols: dict[str, int] = {}
     types = {
@@ -57,6 +56,13 @@ def capture_onnx(
     )
     _set_weight_roles(graph)
     return graph
+
+
+def declared_inputs(source: Any) -> list[ValueInfoProto]:
+    """The inputs that a caller has to feed."""
+    body = _parse(source)[0].graph
+    stored = {name for name, _ in initializers(body)}
+    return [info for info in body.input if info.name not in stored]
 
 
 def _load(source: Any) -> ModelProto:

@@ -48,9 +48,7 @@ class NodeScopes:
                 values = dict(json.loads(settings))
             except (TypeError, ValueError):
                 raise ModelError(f"The settings stored for {where} are damaged: {settings!r}.") from None
-            self._links[parent, name, settings] = Scope(
-                name, parent, validate_settings(values) if values else {}
-            )
+            self._links[parent, name, settings] = Scope(name, parent, validate_settings(values))
         return self._links[parent, name, settings]
 
 

@@ -1,4 +1,4 @@
-"""Rewrites ONNX, from opset 6 to the newest, as the operators that PopART runs.
+"""Rewrites ONNX, up to the newest opset, as the operators that PopART runs.
 
 `walk` visits the nodes. Each of the other modules adds one family of operators to the table in `rules`.
 """

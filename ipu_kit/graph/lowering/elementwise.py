@@ -178,8 +178,6 @@ def bit_shift(site: Site, x: Value, count: Value, *, direction: str) -> Value:
     half = count / 2
     powers = wide.constant(2 ** np.arange(17))
     for factor in (powers.take(0, half), powers.take(0, count - half)):
-        if direction == "LEFT":
-            wide = wide * factor
-        else:
-            wide = (wide - wide.graphcore("BitwiseAnd", factor - 1)) / factor
+        kept = wide if direction == "LEFT" else wide - wide.graphcore("BitwiseAnd", factor - 1)
+        wide = kept * factor if direction == "LEFT" else kept / factor
     return wide.cast(x.dtype)

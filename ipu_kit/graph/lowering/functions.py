@@ -20,6 +20,8 @@ _REWRITE = "Rewrite that part with other operators, or register your own with `s
 
 def rule_for(node: Node, opset: int) -> Rule:
     """The last resort for an operator without a rule of its own."""
+    if node.op in ("NonMaxSuppression", "Unique"):
+        raise Unsupported("Its output shape depends on the data.", "Do this step on the host, after `run`.")
     schema = _schema(node, opset)
     if schema is None or not (schema.has_function or schema.has_context_dependent_function):
         where = f" of domain {node.domain!r}" if node.domain else ""

@@ -98,9 +98,14 @@ def scatter_elements(
 
 def scatter(x: Value, axis: int, indices: Value, updates: Value, reduction: str = "none") -> Value:
     """`indices` broadcasts to `updates`, which differs from `x` only along `axis`."""
-    choice("reduction", reduction, tuple(_SCATTER_REDUCTIONS))
+    choice("reduction", reduction, (*_SCATTER_REDUCTIONS, "mean"))
     if not updates.size:
         return x
+    if reduction == "mean":
+        total = scatter(x.widened(), axis, indices, updates, "add")
+        count = scatter(total.full(x.shape, 1), axis, indices, total.full(updates.shape, 1), "add")
+        mean = total / count
+        return mean if x.is_float else (mean * count > total).where(mean - 1, mean).cast(x.dtype)
     wide, indices, updates = x.widened(), indices.expand(updates.shape), updates.cast(x.dtype).widened()
     if reduction == "none":
         return wide.op("ScatterElements", indices, updates, axis=axis).cast(x.dtype)

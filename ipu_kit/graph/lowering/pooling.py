@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ipu_kit.graph.dtypes import FLOAT32, INT32
+from ipu_kit.graph.dtypes import FLOAT32, INT32, Unsupported
 from ipu_kit.graph.lowering.indexing import scatter, take_along
 from ipu_kit.graph.lowering.reductions import extreme
 from ipu_kit.graph.lowering.rules import Site, ints, rule
@@ -41,9 +41,14 @@ def max_pool(site: Site, x: Value, *, storage_order: int = 0, **geometry: Any) -
     return largest, take_along(positions, last, winners).squeeze(-1) + starts
 
 
-@rule("AveragePool")
+@rule("AveragePool", note="not `dilations`, `ceil_mode` and `count_include_pad` together")
 def average_pool(site: Site, x: Value, *, count_include_pad: int = 0, **geometry: Any) -> Value:
     windows = sliding_windows(x.shape[2:], **geometry)
+    if count_include_pad and any(w.overhang and w.dilation > 1 for w in windows):
+        message = (
+            "ONNX's implementations disagree on the divisor of a dilated window that overhangs the image."
+        )
+        raise Unsupported(message, "Turn off `ceil_mode` or `count_include_pad`.")
     if count_include_pad:
         # PopART leaves padding out of the count, so this padding becomes part of the image.
         x = pad(x, {axis: (w.before, w.after) for axis, w in enumerate(windows, 2)})
@@ -94,7 +99,6 @@ def max_unpool(
     sizes = [
         (x.shape[2 + i] - 1) * strides[i] + kernel_shape[i] - pads[i] - pads[rank + i] for i in range(rank)
     ]
-    shape = [*x.shape[:2], *sizes]
-    y = scatter(x.full([math.prod(shape)], 0), 0, indices.cast(INT32).reshape([-1]), x.reshape([-1]))
-    wanted = ints(output_shape, "output shape") or shape
-    return pad(y.reshape(shape), {axis: (0, new - old) for axis, (new, old) in enumerate(zip(wanted, shape))})
+    shape = ints(output_shape, "output shape") or [*x.shape[:2], *sizes]
+    flat = scatter(x.full([math.prod(shape)], 0), 0, indices.cast(INT32).reshape([-1]), x.reshape([-1]))
+    return flat.reshape(shape)

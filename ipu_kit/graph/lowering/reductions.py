@@ -56,16 +56,19 @@ def _native(op: str) -> Callable[[Value, Sequence[int], int], Value]:
     return lambda x, axes, keepdims: x.reduce(op, axes, keepdims)
 
 
-def _in_float(function: Callable[[Value, Sequence[int], int], Value]) -> Callable[..., Value]:
-    return lambda x, axes, keepdims: function(x if x.is_float else x.cast(FLOAT32), axes, keepdims)
+def _in_float32(function: Callable[[Value, Sequence[int], int], Value]) -> Callable[..., Value]:
+    return lambda x, axes, keepdims: function(x.cast(FLOAT32), axes, keepdims)
 
 
 # Each with its result for an empty set.
 _REDUCTIONS: dict[str, tuple[Callable[[Value, Sequence[int], int], Value], float]] = {
     "ReduceL1": (lambda x, axes, keepdims: x.op("Abs").reduce("Sum", axes, keepdims), 0),
-    "ReduceL2": (_in_float(l2_norm), 0),
-    "ReduceLogSum": (_in_float(lambda x, axes, keepdims: x.reduce("Sum", axes, keepdims).op("Log")), -np.inf),
-    "ReduceLogSumExp": (_in_float(_log_sum_exp), -np.inf),
+    "ReduceL2": (_in_float32(l2_norm), 0),
+    "ReduceLogSum": (
+        _in_float32(lambda x, axes, keepdims: x.reduce("Sum", axes, keepdims).op("Log")),
+        -np.inf,
+    ),
+    "ReduceLogSumExp": (_in_float32(_log_sum_exp), -np.inf),
     "ReduceMax": (functools.partial(extreme, "Max"), -np.inf),
     "ReduceMean": (_mean, np.nan),
     "ReduceMin": (functools.partial(extreme, "Min"), np.inf),
@@ -131,15 +134,23 @@ def _log_add_exp(a: Value, b: Value) -> Value:
     return ((a - peak).op("Exp") + (b - peak).op("Exp")).op("Log") + peak
 
 
-@rule("CumProd", "LogCumSumExp", note="`axis` fixed")
-def running_total(site: Site, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
-    combine, neutral = (Value.__mul__, 1.0) if site.op == "CumProd" else (_log_add_exp, -np.inf)
+@rule("LogCumSumExp")
+def log_cum_sum_exp(site: Site, x: Value, *, axis: int = 0) -> Value:
+    return _running(_log_add_exp, x.cast(FLOAT32), x.axis(axis)).cast(x.dtype)
+
+
+@rule("CumProd", note="`axis` fixed")
+def cum_prod(site: Site, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
     along = x.axis(ints(axis, "axis")[0])
-    x = x.flip(along) if reverse else x
-    length, reach = x.shape[along], 1
-    while reach < length:  # each round doubles the span that every element covers
-        combined = combine(x.slice(along, reach, length), x.slice(along, 0, length - reach))
-        x = concat([x.slice(along, 0, reach), combined], along)
-        reach *= 2
-    x = pad(x, {along: (1, -1)}, neutral) if exclusive else x
+    x = _running(Value.__mul__, x.flip(along) if reverse else x, along)
+    x = pad(x, {along: (1, -1)}, 1) if exclusive else x
     return x.flip(along) if reverse else x
+
+
+def _running(combine: Callable[[Value, Value], Value], x: Value, axis: int) -> Value:
+    length, reach = x.shape[axis], 1
+    while reach < length:  # each round doubles the span that every element covers
+        combined = combine(x.slice(axis, reach, length), x.slice(axis, 0, length - reach))
+        x = concat([x.slice(axis, 0, reach), combined], axis)
+        reach *= 2
+    return x

@@ -125,13 +125,11 @@ def pad_(
     if mode == "constant":
         return pad(x, widths, 0 if value is None else value)
     # PopART has a gradient for constant padding only.
-    for axis, (before, after) in widths.items():
-        sources = np.pad(np.arange(x.shape[axis]), (max(before, 0), max(after, 0)), mode)  # type: ignore[call-overload]
-        left, right = sources[: max(before, 0)], sources[len(sources) - max(after, 0) :]
-        x = pad(
-            concat([x.take(axis, left), x, x.take(axis, right)], axis),
-            {axis: (min(before, 0), min(after, 0))},
-        )
+    x = pad(x, {axis: (min(before, 0), min(after, 0)) for axis, (before, after) in widths.items()})
+    for axis, sides in widths.items():
+        before, after = (max(side, 0) for side in sides)
+        sources = np.pad(np.arange(x.shape[axis]), (before, after), mode)  # type: ignore[call-overload]
+        x = concat([x.take(axis, sources[:before]), x, x.take(axis, sources[len(sources) - after :])], axis)
     return x
 
 

@@ -22,17 +22,11 @@ from ipu_kit.graph.onnx_import import read_node, safe_name
 from ipu_kit.graph.prune import prune, reads
 from ipu_kit.graph.shapes import infer_with_onnx
 
-OLDEST_OPSET = 6
-
 
 def lower(graph: Graph, *, custom_ops: Mapping[str, Any] | None = None) -> Graph:
     """The graph in PopART's operators, with 32-bit types. What cannot be lowered is listed in `problems`."""
     graph = prune(graph)
     emitter = Emitter(graph)
-    if graph.opset < OLDEST_OPSET:
-        message = f"The model uses ONNX opset {graph.opset}; the oldest supported is {OLDEST_OPSET}."
-        emitter.graph.problems.append(Problem("operator", message, "Export it with a newer opset."))
-        return emitter.graph
     _narrow_sources(emitter)
     read = {name for node in graph.nodes for name in reads(node)} | {port.tensor for port in graph.outputs}
     walk = Walk(emitter, graph.opset, read, custom_ops or {})
