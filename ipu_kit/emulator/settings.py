@@ -70,7 +70,13 @@ def _field_property(name: str, field: dict[str, Any]) -> property:
 def _make(name: str, fields: dict[str, dict[str, Any]], **methods: Any) -> Any:
     typed = {key: field for key, field in fields.items() if "type" in field}
     members = {key: _field_property(key, field) for key, field in typed.items()}
-    return bound(name)(type(name, (Settings,), {"__slots__": (), "_fields": typed, **members, **methods}))
+    return bound(name)(
+        type(
+            name,
+            (Settings,),
+            {"__module__": __name__, "__slots__": (), "_fields": typed, **members, **methods},
+        )
+    )
 
 
 def _init_options(self: Any) -> None:

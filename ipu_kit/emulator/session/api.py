@@ -107,8 +107,8 @@ class Session:
         if device.connectionType is DeviceConnectionType.Never:
             raise popart_runtime_error("An offline device cannot load an engine. Use prepareDevice(False).")
         runner = self._prepared()
-        if device.connectionType is DeviceConnectionType.OnDemand:
-            device.attach()
+        if device.connectionType is DeviceConnectionType.OnDemand and not device.tryAttachUntilTimeout():
+            raise popart_runtime_error("Failed to attach to the device before the timeout.")
         if device.type is DeviceType.Ipu and not device.isAttached:
             raise poplar_application_runtime_error(
                 "The device is detached. Attach it before loading an engine."
