@@ -18,7 +18,7 @@ class QuantizedLayer:
     name: str  # of the weight, as in the state dict
     bits: int
     group_size: int  # -1 for one scale per output channel
-    bytes_before: int  # as floats of the model's own dtype
+    bytes_before: int  # as floats on the device
     bytes_after: int  # integers and scales
     relative_error: float | None  # |w - dequantised| / |w| at the build; None if the weight has no values
 
@@ -32,7 +32,7 @@ def quantization_report(graph: Graph) -> list[QuantizedLayer]:
     for name, entry in graph.state.items():
         blocks = list(_quantized_blocks(entry.layout))
         if blocks:
-            before = sum(block.type.nbytes for block in blocks)
+            before = sum(block.type.size * graph.types[block.tensors[1]].dtype.itemsize for block in blocks)
             after = sum(graph.types[tensor].nbytes for block in blocks for tensor in block.tensors)
             first = blocks[0]
             report.append(QuantizedLayer(name, first.bits, first.group_size, before, after, _error(blocks)))

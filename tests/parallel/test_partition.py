@@ -121,7 +121,7 @@ class Mixed(nn.Module):
     def forward(self, x):
         x = self.first(self.conv(x).transpose(1, 2).tanh())
         x = self.twice(self.twice(x - x.mean(dim=2, keepdim=True)).sigmoid())
-        return self.first(x.sum(dim=1)).cumsum(dim=1) + x.mean(dim=(1, 2)).unsqueeze(1)
+        return self.first(x.sum(dim=1) / 5).cumsum(dim=1).tanh() + x.mean(dim=(1, 2)).unsqueeze(1)
 
     @staticmethod
     def batch():
