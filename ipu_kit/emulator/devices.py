@@ -59,7 +59,9 @@ class DeviceInfo:
     ipuVersion: Any = property(lambda self: self._target[2])
     isAttached: Any = property(lambda self: self._attached)
     numWorkerContexts: Any = property(lambda self: 1 if self._kind is DeviceType.Cpu else _WORKERS_PER_TILE)
-    version: Any = property(lambda self: "<emulated>")
+    version: Any = property(
+        lambda self: self.ipuVersion if self._kind is DeviceType.IpuModel else "<emulated>"
+    )
     driverIds: Any = property(lambda self: list(range(self.numIpus)))
     id: Any = property(lambda self: self.numIpus.bit_length() - 1 if self._kind is DeviceType.Ipu else 0)
 
@@ -97,7 +99,8 @@ class DeviceInfo:
         self._wiped = True
 
     def _load(self, resident: Resident) -> None:
-        self._wipe()
+        if self._last_loaded() is not resident:
+            self._wipe()
         self._last_loaded, self._wiped = weakref.ref(resident), False
 
 
@@ -170,12 +173,16 @@ class DeviceManager:
         return DeviceInfo(DeviceType.Cpu, 1, 1, "cpu")
 
     def createIpuModelDevice(self, options: dict[str, Any], /) -> DeviceInfo:
-        ipus, version = _read_options(options, {"compileIPUCode"})
+        ipus, version = _read_options(options, {"ipuVersion", "compileIPUCode"})
         tiles = _count(options, "tilesPerIPU", _IPU_MODEL_TILES)
         return DeviceInfo(DeviceType.IpuModel, ipus, tiles, version)
 
+    def createSimDevice(self, options: dict[str, Any], /) -> DeviceInfo:
+        ipus, version = _read_options(options, set())
+        return DeviceInfo(DeviceType.Sim, ipus, _count(options, "tilesPerIPU", _IPU_MODEL_TILES), version)
+
     def createOfflineIPUDevice(self, opts: dict[str, Any]) -> DeviceInfo:
-        ipus, version = _read_options(opts, {"syncPattern", "gatewayMode"})
+        ipus, version = _read_options(opts, {"ipuVersion", "syncPattern", "gatewayMode"})
         syncPatternFromString(str(opts.get("syncPattern", "full")))
         return _offline(ipus, _TILES[version], version)
 
@@ -201,7 +208,7 @@ def _is_power_of_two(number: int) -> bool:
 def _read_options(options: dict[str, Any], extra_keys: set[str]) -> tuple[int, str]:
     if not isinstance(options, dict):
         raise TypeError(f"expected a dict of device options, got {options!r}")
-    known = {"numIPUs", "tilesPerIPU", "ipuVersion", *extra_keys}
+    known = {"numIPUs", "tilesPerIPU", *extra_keys}
     for key in options.keys() - known:
         raise popart_exception(f"'{key}' is not an option of this device. Choose from {sorted(known)}.")
     version = str(options.get("ipuVersion", "ipu2"))

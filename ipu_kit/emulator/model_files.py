@@ -8,11 +8,12 @@ from typing import Iterable, NamedTuple
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 from ipu_kit.emulator.exceptions import popart_exception
 
 _NEWEST_IR_VERSION = 6  # of ONNX 1.6, whose checker PopART runs
+_FLOAT_DATA_TAG = bytes([onnx.TensorProto.FLOAT_DATA_FIELD_NUMBER << 3 | 2])
 _DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "uint64_data", "double_data")
 
 
@@ -102,6 +103,18 @@ def inline_external_data(model: onnx.ModelProto) -> dict[str, Extent]:
 def drop_data(tensor: onnx.TensorProto) -> None:
     for field in (*_DATA_FIELDS, "external_data", "data_location"):
         tensor.ClearField(field)  # type: ignore[arg-type]
+
+
+def store(tensor: onnx.TensorProto, value: np.ndarray, raw: bool = False) -> None:
+    """Fill in a tensor that has no data. PopART's own float32 tensors use `float_data`, where readers look."""
+    tensor.data_type = helper.np_dtype_to_tensor_dtype(value.dtype)
+    tensor.dims[:] = value.shape
+    tensor.raw_data = value.tobytes()
+    if value.dtype == np.float32 and not raw:
+        # Packed floats have the wire format of raw bytes. Changing the field's tag is far faster than a list.
+        wire = onnx.TensorProto(raw_data=tensor.raw_data).SerializeToString()
+        tensor.ClearField("raw_data")
+        tensor.MergeFromString(_FLOAT_DATA_TAG + wire[1:])
 
 
 def point_at(tensor: onnx.TensorProto, extent: Extent) -> None:

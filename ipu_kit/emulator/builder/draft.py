@@ -75,7 +75,7 @@ class Draft:
         return name
 
     def add_initializer(self, name: str, value: np.ndarray) -> None:
-        self.model.graph.initializer.append(numpy_helper.from_array(value, name))
+        model_files.store(self.model.graph.initializer.add(name=name), value)
         if value.dtype.kind != "f" or value.ndim < 2:  # Only such values can decide a shape.
             self._values[name] = value.copy()
 

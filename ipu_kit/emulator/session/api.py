@@ -14,7 +14,7 @@ from ipu_kit.emulator.bindings import bound, convert
 from ipu_kit.emulator.data_flow import DataFlow
 from ipu_kit.emulator.devices import DeviceInfo, is_ipu_target
 from ipu_kit.emulator.engine import compile_graph, isolated
-from ipu_kit.emulator.enums import DeviceConnectionType, DeviceType
+from ipu_kit.emulator.enums import DeviceConnectionType, DeviceType, SyntheticDataMode
 from ipu_kit.emulator.exceptions import (
     NotEmulatedError,
     popart_exception,
@@ -67,6 +67,8 @@ class Session:
         self._cache_entry = executable.cache_entry(self._blueprint)
         # After a cache hit PopART skips its own passes, so there is nothing to ask until the entry is loaded.
         self._awaits_cache = self._cache_entry is not None and self._cache_entry.is_file()
+        # With synthetic data nothing passes between the host and the device, so there is nothing to compute.
+        self._streams = self._blueprint.options.syntheticDataMode is SyntheticDataMode.Off
         self._from_file = False
         self._host_seed = time.time_ns()
         self._runner: StepRunner | None = None
@@ -129,8 +131,9 @@ class Session:
         runner = self._loaded()
         if not self._has_run:
             runner.check_sizes(stepio)
-        with isolated():
-            runner.run(stepio)
+        if self._streams:
+            with isolated():
+                runner.run(stepio)
         self._has_run = True
 
     def weightsFromHost(self) -> None:
@@ -140,7 +143,8 @@ class Session:
 
     def weightsToHost(self) -> None:
         self._loaded()
-        self._blueprint.variables.download()
+        if self._streams:
+            self._blueprint.variables.download()
 
     def readWeights(self, weights: IWeightsIO, /) -> None:
         self._executable().variables.read(_instance(weights, IWeightsIO)._arrays)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ipu_kit import spec
 from ipu_kit.emulator import log, model_files
 from ipu_kit.emulator.data_flow import DataFlow
 from ipu_kit.emulator.devices import DeviceInfo, is_ipu_target
-from ipu_kit.emulator.engine import GRADIENT_PREFIX, GraphOptions, TensorType, load_graph
+from ipu_kit.emulator.engine import GraphOptions, TensorType, load_graph
 from ipu_kit.emulator.enums import (
     AccumulateOuterFragmentSchedule,
     AnchorReturnTypeId,
@@ -25,18 +26,13 @@ from ipu_kit.emulator.optimizers import Optimizer
 from ipu_kit.emulator.patterns import Patterns, disabled_patterns
 from ipu_kit.emulator.replica_groups import VariableSettings
 from ipu_kit.emulator.session import loss_scaling, option_rules, pipelining, placement
+from ipu_kit.emulator.session.probes import INTERNAL_PREFIXES, Probe, find_probes
 from ipu_kit.emulator.session.variables import Variable, Variables
 from ipu_kit.emulator.settings import CommGroup, SessionOptions
 from ipu_kit.emulator.tensor_info import InputShapeInfo
 from ipu_kit.emulator.updates import Reduction, StateTensor, Updater
 
-NORM_PREFIX = "GlobalNorm___"
 _FLOAT_SCALAR = TensorType(np.dtype("float32"), ())
-_INTERNAL_PREFIXES = (
-    *set(spec.reserved_prefixes()) - {GRADIENT_PREFIX},
-    loss_scaling.FINAL_SCALE,
-    NORM_PREFIX,
-)
 
 
 class Blueprint:
@@ -65,7 +61,7 @@ class Blueprint:
         self.model_inputs = {value.name for value in model.graph.input}
         self.graph = load_graph(
             model,
-            [name for name in data_flow.anchors() if not name.startswith(_INTERNAL_PREFIXES)],
+            [name for name in data_flow.anchors() if not name.startswith(INTERNAL_PREFIXES)],
             loss=loss,
             input_types={
                 **{name: info._type for name, info in shapes._infos.items()},
@@ -85,8 +81,10 @@ class Blueprint:
             **self.graph.types,
             **{name: each.type for name, each in self.variables.by_name.items()},
         }
-        self._add_scalar_anchors()
+        self.probes = self._anchored_probes()
+        self.types.update({name: probe.type for name, probe in self.probes.items()})
         self.initializers = {tensor.name for tensor in model.graph.initializer}
+        self.raw_initializers = {each.name for each in model.graph.initializer if each.HasField("raw_data")}
         self.skeleton = self._without_variables(model)
 
     @property
@@ -168,9 +166,10 @@ class Blueprint:
             raise popart_exception(
                 "To clip in a pipeline, change accumulateOuterFragmentSettings.schedule from Serial."
             )
-        for name, state in updater.state.items():
-            if len(weights[name].groups) > 1 and (updater.clipping or "combined" in state):
-                raise NotEmulatedError("Clipping or combined SGD momentum, for a weight with replica groups,")
+        for name in self.graph.trained:
+            summed = updater.reduces_over_all_replicas(name) and reduction.accumulating
+            if len(weights[name].groups) > 1 and (updater.clipping or summed):
+                raise NotEmulatedError("Clipping, or accumulating in the velocity, with replica groups")
         return updater
 
     def _state(self, model: onnx.ModelProto, weights: dict[str, Variable]) -> dict[str, Variable]:
@@ -186,10 +185,14 @@ class Blueprint:
             (weights[name], each) for name, state in self.updater.state.items() for each in state.values()
         ]
         owned += [(everyone, each) for each in (*self.updater.shared_state, *factor)]
-        variables = {
-            each.name: _beside(weight, each, "state", not options.disableOptimizerStateTensorStreams)
-            for weight, each in owned
-        }
+        streamed = not options.disableOptimizerStateTensorStreams
+        variables = {each.name: _beside(weight, each, "state", streamed) for weight, each in owned}
+        for name in self.graph.trained:
+            if len(weights[name].groups) > 1 and self.updater.reduces_over_all_replicas(name):
+                for each in self.updater.state[
+                    name
+                ].values():  # It has no groups, yet follows each one's weight.
+                    variables[each.name] = replace(_beside(everyone, each, "state", streamed), drifts=True)
         for name, each in self.updater.accumulators.items():
             variables[each.name] = _beside(
                 weights[name], each, "accumulator", not options.disableGradAccumulationTensorStreams
@@ -204,17 +207,15 @@ class Blueprint:
                 variable.value = value
         return variables
 
-    def _add_scalar_anchors(self) -> None:
-        """Of the tensors that PopART adds to a graph, the loss scale and the clipping norms can be anchored."""
-        groups = range(len(self.updater.clipping) if self.updater else 0)
-        scalars = [f"{NORM_PREFIX}{group}" for group in groups] + [loss_scaling.FINAL_SCALE] * bool(
-            self.tracked
+    def _anchored_probes(self) -> dict[str, Probe]:
+        probes = (
+            find_probes(self.graph, self.variables, self.updater, bool(self.tracked)) if self.updater else {}
         )
-        self.types.update(dict.fromkeys(scalars, _FLOAT_SCALAR))
-        for name in sorted({*self.data_flow.anchors()} - {*self.graph.anchors, *scalars}):
+        for name in sorted({*self.data_flow.anchors()} - {*self.graph.anchors, *probes}):
             if self.updater is None:
                 raise popart_exception(f"The anchor '{name}' is not a tensor of an InferenceSession.")
             raise NotEmulatedError(f"Anchoring PopART's internal tensor '{name}'")
+        return {name: probes[name] for name in self.data_flow.anchors() if name in probes}
 
     def _without_variables(self, model: onnx.ModelProto) -> bytes:
         """The model for `modelToHost` to fill in, without a second copy of the weights."""

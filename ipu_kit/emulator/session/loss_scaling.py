@@ -12,7 +12,7 @@ from ipu_kit.emulator.session.option_rules import refuse_first
 from ipu_kit.emulator.settings import SessionOptions
 
 FACTOR = "lossScaleUpdateFactor"
-FINAL_SCALE = "finalLossScale"
+
 _LARGEST_HALF = 65504
 _VIEWS = {"Concat", "Flatten", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
 _PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}

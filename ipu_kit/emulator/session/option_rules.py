@@ -6,10 +6,9 @@ from ipu_kit.emulator.devices import DeviceInfo, is_ipu_target
 from ipu_kit.emulator.enums import (
     BatchSerializationMethod,
     BatchSerializationTransformContext,
-    SyntheticDataMode,
     VirtualGraphMode,
 )
-from ipu_kit.emulator.exceptions import NotEmulatedError, popart_exception
+from ipu_kit.emulator.exceptions import popart_exception, poplar_exception
 from ipu_kit.emulator.settings import SessionOptions
 
 
@@ -66,8 +65,6 @@ def check_at_construction(options: SessionOptions, device: DeviceInfo, training:
     )
     if options.enableDistributedReplicatedGraphs:
         _check_distribution(options)
-    if options.syntheticDataMode is not SyntheticDataMode.Off:
-        raise NotEmulatedError("Synthetic data")
 
 
 def _check_distribution(options: SessionOptions) -> None:
@@ -88,6 +85,9 @@ def _check_distribution(options: SessionOptions) -> None:
 
 
 def check_at_compilation(options: SessionOptions, device: DeviceInfo) -> None:
+    for name in options.engineOptions:
+        if "." not in name:  # Poplar's own list of options is not public, but each is in a section.
+            raise poplar_exception(f"Poplar has no engine option '{name}'.")
     sharded, io_tiles = options.virtualGraphMode is not VirtualGraphMode.Off, options.numIOTiles
     refuse_first(
         {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 
 from ipu_kit.emulator.data_flow import DataFlow
 from ipu_kit.emulator.engine import Graph, Node
@@ -12,9 +13,11 @@ from ipu_kit.emulator.session.option_rules import is_implicit_pipeline, refuse_f
 from ipu_kit.emulator.session.placement import annotations
 from ipu_kit.emulator.settings import SessionOptions
 
+_RECOMPUTE = "__recompute_output_in_backward_pass"
+
 
 def check_recomputation(graph: Graph, options: SessionOptions) -> None:
-    marks = {node.attributes.get("__recompute_output_in_backward_pass") for node in graph.nodes}
+    marks = {node.attributes.get(_RECOMPUTE) for node in graph.nodes}
     automatic = options.autoRecomputation is not RecomputationType.NoRecompute
     if int(RecomputeType.Recompute) in marks:
         refuse_first(
@@ -109,16 +112,31 @@ def _stage_count(graph: Graph, stages: dict[Node, int]) -> int:
 
 
 def _check_restores(graph: Graph, stages: dict[Node, int], placement: dict[Node, int]) -> None:
-    """With Pipeline recomputation, a stage's inputs are stashed, and then restored in place."""
-    last = max(stages.values(), default=0)
-    for name in graph.streams:
-        readers = [node for node in graph.nodes if name in node.reads and stages[node] < last]
-        recomputed = [node for node in readers if not graph.differentiated.isdisjoint(node.writes)]
-        if recomputed and name in graph.anchors:
+    """Pipeline recomputation stashes only a stage's inputs, restores them in place, and recomputes once."""
+    last, readers = max(stages.values(), default=0), defaultdict(list)
+    for node in graph.nodes:
+        for name in node.reads:
+            readers[name].append(node)
+    for name in set(graph.streams) & set(graph.anchors):
+        if any(stages[node] < last and _has_backward(graph, node) for node in readers[name]):
             raise popart_exception(
                 f"'{name}' is restored in place for recomputation, so it cannot be an anchor."
             )
-        if len({stages[node] for node in recomputed}) > len({placement[node] for node in recomputed}):
-            raise popart_exception(
-                f"RecomputationType.Pipeline would have to restore '{name}' in several stages of one IPU."
-            )
+    streamed = set(graph.streams)
+    for node in graph.nodes:
+        if streamed.isdisjoint(node.reads):
+            continue
+        streamed.update(node.writes)
+        if node.attributes.get(_RECOMPUTE) == int(RecomputeType.Checkpoint):
+            continue
+        for name in node.writes:
+            nearby = [reader for reader in readers[name] if placement[reader] == placement[node]]
+            # Its own stage stands for that stage's backward pass.
+            needs = {
+                stages[each] for each in nearby if stages[each] != stages[node] or _has_backward(graph, each)
+            }
+            if len(needs) > 1:
+                raise popart_exception(
+                    f"RecomputationType.Pipeline would have to recompute '{name}' for stages {sorted(needs)} of "
+                    "one IPU. Checkpoint it, or choose another recomputation type."
+                )

@@ -7,7 +7,7 @@ import shutil
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
 from ipu_kit.emulator import model_files
 from ipu_kit.emulator.exceptions import popart_exception, popart_runtime_error
@@ -20,8 +20,7 @@ def save(blueprint: Blueprint, path: str) -> None:
     graph = model.graph
     for name, variable in variables.by_name.items():
         if variable.role == "state" and variable.streamed and name not in blueprint.initializers:
-            element = helper.np_dtype_to_tensor_dtype(variable.type.dtype)
-            graph.initializer.add(name=name, data_type=element, dims=variable.host_shape)
+            graph.initializer.add(name=name)
     for tensor in graph.initializer:
         extent = blueprint.external.get(tensor.name)
         if tensor.name in variables.by_name:
@@ -29,7 +28,7 @@ def save(blueprint: Blueprint, path: str) -> None:
             if extent:
                 model_files.overwrite(extent, value)
             else:
-                tensor.raw_data = value.tobytes()
+                model_files.store(tensor, value, raw=tensor.name in blueprint.raw_initializers)
         if extent:
             model_files.point_at(tensor, extent)
     model_files.write_model(model, path)

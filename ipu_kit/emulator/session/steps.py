@@ -9,11 +9,11 @@ import torch
 
 from ipu_kit.emulator import log
 from ipu_kit.emulator.engine import Program
-from ipu_kit.emulator.exceptions import popart_runtime_error
+from ipu_kit.emulator.exceptions import NotEmulatedError, popart_runtime_error
 from ipu_kit.emulator.host_io import IStepIO
 from ipu_kit.emulator.session import distributed, loss_scaling
 from ipu_kit.emulator.session.anchors import Anchor
-from ipu_kit.emulator.session.blueprint import NORM_PREFIX, Blueprint
+from ipu_kit.emulator.session.blueprint import Blueprint
 from ipu_kit.emulator.session.seeds import Seeds
 from ipu_kit.emulator.updates import Updater
 
@@ -33,6 +33,12 @@ class StepRunner:
         options, device, replicas = blueprint.options, blueprint.device, blueprint.replicas
         self._blueprint, self._program, self._variables = blueprint, program, blueprint.variables
         self._anchors = make_anchors(blueprint)
+        self._computed_anchors = [name for name in self._anchors if name not in blueprint.probes]
+        self._updates_in_flight = (
+            bool(blueprint.graph.trained)
+            and options.enablePipelining
+            and not options.enableGradientAccumulation
+        )
         self._accumulation = options.accumulationFactor
         self._micro_batches = blueprint.data_flow.batchesPerStep() * self._accumulation
         self._scaler = loss_scaling.LossScaler(options) if blueprint.tracked else None
@@ -44,11 +50,18 @@ class StepRunner:
         apart = any(each.drifts or len(each.groups) > 1 for each in variables.values())
         self._lanes = [range(first, first + 1) for first in range(replicas)] if apart else [range(replicas)]
         self._copies = [(name, group) for name in blueprint.graph.trained for group in variables[name].groups]
-        # For each lane, the copies of the trained weights that its gradients go to.
-        self._targets = [
-            [(position, name) for position, (name, group) in enumerate(self._copies) if lane[0] in group]
-            for lane in self._lanes
-        ]
+        self._targets = [self._targets_of(lane) for lane in self._lanes]
+
+    def _targets_of(self, lane: range) -> list[tuple[int, str, bool]]:
+        """The copies of weights that a lane's gradients go to, and whether another copy gets the same gradient."""
+        updater, targets = self._blueprint.updater, []
+        for position, (name, group) in enumerate(self._copies):
+            shared = len(group) < self._blueprint.replicas and bool(
+                updater and updater.reduces_over_all_replicas(name)
+            )
+            if shared or lane[0] in group:
+                targets.append((position, name, shared))
+        return targets
 
     def upload(self) -> None:
         self._variables.upload()
@@ -81,6 +94,10 @@ class StepRunner:
 
     def run(self, io: IStepIO) -> None:
         self._variables.require_uploaded()
+        if self._updates_in_flight:
+            raise NotEmulatedError(
+                "Training a pipeline without gradient accumulation, whose updates overlap,"
+            )
         inputs = {name: self._read(io, name) for name in self._blueprint.graph.streams}
         outputs = {
             name: io._buffer(name, each.type, each.count).reshape(each.layout)
@@ -118,9 +135,10 @@ class StepRunner:
         updater.update(gradients, loss_scale, self.seeds.for_update() if stochastic else None)
         if scaler is not None:
             scaler.finish_update(factor)
-            self._record_scalar(outputs, loss_scaling.FINAL_SCALE, first, loss_scale)
-        for group, norm in enumerate(updater.norms):
-            self._record_scalar(outputs, f"{NORM_PREFIX}{group}", first, norm)
+        for name, probe in self._blueprint.probes.items():
+            shape = (self._accumulation, self._blueprint.replicas, *probe.type.shape)
+            values = np.broadcast_to(np.asarray(probe.read(), probe.type.dtype), shape)
+            self._anchors[name].record(outputs[name], first, values)
 
     def _compute(
         self, inputs: Arrays, outputs: Arrays, first: int, count: int, loss_scale: float
@@ -140,19 +158,14 @@ class StepRunner:
                 loss_scale,
                 self._scaler.observe if self._scaler else None,
             )
-            for name, values in result.anchors.items():
-                values = values.reshape(count, len(lane), *values.shape[1:])
+            for name in self._computed_anchors:
+                values = result.anchors[name].reshape(count, len(lane), *graph.types[name].shape)
                 self._anchors[name].record(outputs[name][:, replicas], first, values)
-            for position, name in targets:
-                gradient = result.gradients[name]
+            for position, name, shared in targets:
+                gradient = result.gradients[name].clone() if shared else result.gradients[name]
                 sums[position] = sums[position].add_(gradient) if position in sums else gradient
         self.seeds.advance(count)
         return [sums[position] for position in range(len(sums))]
-
-    def _record_scalar(self, outputs: Arrays, name: str, first: int, value: float) -> None:
-        if name in outputs:
-            values = np.full((self._accumulation, self._blueprint.replicas), value, np.float32)
-            self._anchors[name].record(outputs[name], first, values)
 
 
 def _check_size(name: str, size: int, count: int, shape: tuple[int, ...]) -> None:

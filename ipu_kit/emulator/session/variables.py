@@ -111,6 +111,9 @@ class Variables:
                 )
             variable.value = array.view(variable.type.dtype).copy()
 
+    def on_each_replica(self, name: str) -> np.ndarray:
+        return self._fetch(name, range(self._replicas))
+
     def _fetch(self, name: str, replicas: Sequence[int]) -> np.ndarray:
         dtype = self.by_name[name].type.dtype
         return np.stack([to_numpy(self.memory[replica][name], dtype) for replica in replicas])

@@ -78,6 +78,10 @@ class Rule:
         """Whether gradients are added straight to the state, with no accumulator of their own."""
         return False
 
+    def streamed_scalars(self, current: Optimizer, count: int) -> dict[str, float]:
+        """Those of the optimizer's factors that can be anchored, by the start of their names."""
+        return {}
+
     def direction(self, slot: Slot, gradient: torch.Tensor, step: Step) -> torch.Tensor:
         """The tensor that PopART would clip. `gradient` may be overwritten."""
         raise NotImplementedError

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ipu_kit.emulator.enums import DataType, SGDAccumulatorAndMomentum
+from ipu_kit.emulator.optimizers import Optimizer
 from ipu_kit.emulator.updates.rule import WEIGHT, Rule, Slot, StateTensor, Step, descend, filled, unscale
 
 
@@ -33,6 +34,16 @@ class SgdRule(Rule):
             self.settings["mode"] is SGDAccumulatorAndMomentum.Combined
             and self.optimizer._of(name).has_momentum
         )
+
+    def streamed_scalars(self, current: Optimizer, count: int) -> dict[str, float]:
+        default = current._default
+        if default.has_momentum or "learningRate" in default.constants:
+            return {}
+        rate = default.values["learningRate"] * (1 - default.values["dampening"])
+        return {
+            "scaledLearningRate0": rate / (current._loss_scale * count),
+            "weightDecayScaleFactor0": 1 - rate * default.values["weightDecay"],
+        }
 
     def direction(self, slot: Slot, gradient: torch.Tensor, step: Step) -> torch.Tensor:
         values, tensors = slot.values, slot.tensors

@@ -32,14 +32,18 @@ class Reduction:
     mean: bool
     running: bool  # the mean is taken on the way, and not at the update
 
+    @property
+    def final_divisor(self) -> int:
+        return self.micro_batches * self.replicas if self.mean and not self.running else 1
+
 
 class Updater:
     """Describes the state of `weights` (one replica's initial values), and updates the copies bound to it."""
 
     def __init__(self, optimizer: Optimizer, weights: Mapping[str, np.ndarray], reduction: Reduction) -> None:
         self.compiled = compiled_settings(optimizer)
-        self.loss_scale = optimizer._loss_scale
-        self._optimizer, self._reduction = _snapshot(optimizer), reduction
+        self.loss_scale = self.last_loss_scale = optimizer._loss_scale
+        self._optimizer, self.reduction = _snapshot(optimizer), reduction
         self._rule = _RULES[optimizer._structure["family"]](self._optimizer)
         self.state = {name: self._rule.state(name, weight) for name, weight in weights.items()}
         self.accumulators = {
@@ -51,7 +55,7 @@ class Updater:
         if optimizer._structure.get("scaled_optimizer_state") and not optimizer._loss_scale_is_const:
             self.shared_state.append(StateTensor(_PREVIOUS_SCALE, np.array(self.loss_scale, np.float32)))
         self.clipping = _clipping_groups(optimizer, list(weights))
-        self.norms: list[float] = []  # of each clipping group, in the last update
+        self._norms: list[float] = []  # of each clipping group, in the last update
         self._half_weights = {name for name, weight in weights.items() if weight.dtype == np.float16}
         self._half_sums = self._sums_kept_in_half()
         self.bind([])
@@ -69,12 +73,10 @@ class Updater:
 
     def update(self, gradients: Sequence[torch.Tensor], loss_scale: float, seed: int | None) -> None:
         """Apply summed gradients, in the order of the bound weights. With a seed, round stochastically."""
-        reduction = self._reduction
-        count = reduction.micro_batches * reduction.replicas if reduction.mean else 1
-        if reduction.running and count > 1 and gradients:
-            torch._foreach_div_(list(gradients), count)
-            count = 1
-        step = Step(loss_scale, count, _rounding(seed), self._rescale(loss_scale))
+        reduction, self.last_loss_scale = self.reduction, loss_scale
+        if reduction.running and gradients:
+            torch._foreach_div_(list(gradients), reduction.micro_batches * reduction.replicas)
+        step = Step(loss_scale, reduction.final_divisor, _rounding(seed), self._rescale(loss_scale))
         if self._half_sums:
             for slot, gradient in zip(self._slots, gradients):
                 if slot.name in self._half_sums:
@@ -85,24 +87,38 @@ class Updater:
         for slots, positions in self._batches:
             self._rule.update(slots, [gradients[position] for position in positions], step)
 
+    def reduces_over_all_replicas(self, name: str) -> bool:
+        """SGD1 does, even for a weight that has replica groups."""
+        return self._rule.accumulates_in_state(name)
+
+    def last_norm(self, group: int) -> float:
+        return self._norms[group]
+
+    def streamed_scalars(self) -> dict[str, float]:
+        """The default factors that PopART sends to the device, as they are not constant."""
+        return self._rule.streamed_scalars(self._optimizer, self.reduction.final_divisor)
+
+    def streamed_scalar(self, name: str) -> float:
+        return self.streamed_scalars()[name]
+
     def _update_clipped(self, gradients: Sequence[torch.Tensor], step: Step) -> None:
         slots = {slot.name: slot for slot in self._slots}
         directions = {
             name: self._rule.direction(slots[name], each, step) for name, each in zip(slots, gradients)
         }
-        self.norms = []
+        self._norms = []
         for names, largest in self.clipping:
             norms = torch.stack([directions[name].norm() * self._velocity_copies(name) for name in names])
-            self.norms.append(float(norms.norm()))
-            if not self.norms[-1] <= largest:
-                directions.update({name: directions[name] * (largest / self.norms[-1]) for name in names})
+            self._norms.append(float(norms.norm()))
+            if not self._norms[-1] <= largest:
+                directions.update({name: directions[name] * (largest / self._norms[-1]) for name in names})
         for name, direction in directions.items():
             self._rule.apply(slots[name], direction, step)
 
     def _velocity_copies(self, name: str) -> int:
         """When it accumulates, SGD1 sums the replicas' velocities, and clipping sees that sum."""
-        summed = self._reduction.accumulating and self._rule.accumulates_in_state(name)
-        return self._reduction.replicas if summed else 1
+        summed = self.reduction.accumulating and self._rule.accumulates_in_state(name)
+        return self.reduction.replicas if summed else 1
 
     def _rescale(self, loss_scale: float) -> float:
         if self._previous_scale is None:
@@ -111,9 +127,9 @@ class Updater:
         return float(self._previous_scale.fill_(loss_scale)) / previous
 
     def _sums_kept_in_half(self) -> set[str]:
-        if self._reduction.accumulating:
+        if self.reduction.accumulating:
             return {name for name, tensor in self.accumulators.items() if tensor.initial.dtype == np.float16}
-        return self._half_weights if self._reduction.replicas > 1 else set()
+        return self._half_weights if self.reduction.replicas > 1 else set()
 
     def _slot(self, name: str, memory: Mapping[str, torch.Tensor]) -> Slot:
         state = self.state[name]

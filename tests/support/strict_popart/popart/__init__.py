@@ -11,7 +11,7 @@ import sys
 if "onnx" in sys.modules:
     raise ImportError("popart has to be imported before onnx, which is loaded already")
 
-from popart._strict import API, StrictName  # noqa: E402
+from popart._strict import API, StrictName
 
 __version__ = API["popart_version"]
 

@@ -1,0 +1,52 @@
+"""Anchors on what the weight update reads and writes, which is outside the engine's graph."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Callable
+
+import numpy as np
+
+from ipu_kit import spec
+from ipu_kit.emulator.engine import GRADIENT_PREFIX, Graph, TensorType
+from ipu_kit.emulator.session.variables import Variables
+from ipu_kit.emulator.tensor_info import type_name
+from ipu_kit.emulator.updates import Updater
+
+_FINAL_SCALE = "finalLossScale"
+_NORM_PREFIX = "GlobalNorm___"
+_UPDATED_PREFIX = "UpdatedVar___"
+INTERNAL_PREFIXES = (*set(spec.reserved_prefixes()) - {GRADIENT_PREFIX}, _FINAL_SCALE, _NORM_PREFIX)
+
+
+@dataclass(frozen=True)
+class Probe:
+    type: TensorType
+    read: Callable[[], object]  # after an update; one value, or one for each replica
+
+
+def find_probes(
+    graph: Graph, variables: Variables, updater: Updater, scaled_automatically: bool
+) -> dict[str, Probe]:
+    single, loss = np.dtype("float32"), graph.types[str(graph.loss)].dtype
+    probes = {
+        f"{_NORM_PREFIX}{group}": Probe(TensorType(single, ()), partial(updater.last_norm, group))
+        for group in range(len(updater.clipping))
+    }
+    if scaled_automatically:
+        probes[_FINAL_SCALE] = Probe(TensorType(single, ()), lambda: updater.last_loss_scale)
+    if updater.compiled["constant loss scaling"] is False:
+        scale = TensorType(single if scaled_automatically else loss, ())
+        probes[f"lossScaling_{type_name(loss)}"] = Probe(scale, lambda: updater.loss_scale)
+    for dtype in {graph.types[name].dtype for name in graph.trained}:
+        for prefix in updater.streamed_scalars():
+            probe = Probe(TensorType(dtype, ()), partial(updater.streamed_scalar, prefix))
+            probes[f"{prefix}___default___{type_name(dtype)}"] = probe
+    # Variables are copied to the host last in a micro-batch. Only accumulation puts the update after that.
+    if not updater.reduction.accumulating:
+        state = [name for name, variable in variables.by_name.items() if variable.role == "state"]
+        for name in (*graph.trained, *state):
+            probes[name] = Probe(variables.by_name[name].type, partial(variables.on_each_replica, name))
+        probes.update({f"{_UPDATED_PREFIX}{name}": probes[name] for name in graph.trained})
+    return probes
