@@ -72,7 +72,7 @@ def _add_node(graph: Graph, node: Node) -> None:
 
 
 def _unsupported(node: Node, attrs: Mapping[str, Any]) -> Problem:
-    reason = f" in this form: {attrs['reason'].rstrip('. ')}" if attrs["reason"] else ""
+    reason = f" in this form: {attrs['reason']}" if attrs["reason"] else ""
     fix = "Express it with other operators, or move it out of the model."
     return node.problem("operator", f"{attrs['name']} cannot be exported to ONNX{reason}.", fix)
 

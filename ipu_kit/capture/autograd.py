@@ -48,7 +48,7 @@ def _stock_apply(function: Any, *args: Any, **kwargs: Any) -> Any:
 def _inline(interceptor: Interceptor, function: Any, args: Any, kwargs: Any) -> Any:
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(args)):
         message = f"The backward of {function.__name__} is Python code, which would not run on the device."
-        interceptor.findings.report(message, _LOST_BACKWARD_FIX, "gradient")
+        interceptor.recorder.findings.report(message, _LOST_BACKWARD_FIX, "gradient")
     if inspect.getattr_static(function, "setup_context") is not vars(_SingleLevelFunction)["setup_context"]:
         return function.forward(*args, **kwargs)
     context: Any = FunctionCtx()
@@ -57,10 +57,12 @@ def _inline(interceptor: Interceptor, function: Any, args: Any, kwargs: Any) -> 
 
 
 def _custom_operator(interceptor: Interceptor, function: Any, args: Any) -> Any:
-    with interceptor.tracer.paused(), interceptor.off():
+    with interceptor.off():
         args = map_leaves(interceptor.substitute, args)
         if not torch.is_grad_enabled():
-            args = [interceptor.bindings.detach(x) if isinstance(x, torch.Tensor) else x for x in args]
+            args = [
+                interceptor.recorder.bindings.detach(x) if isinstance(x, torch.Tensor) else x for x in args
+            ]
         inputs = [arg for arg in args if isinstance(arg, torch.Tensor)]
         # Copies, because a placeholder forward often returns its input, or zeros.
         result = _stock_apply(
@@ -68,7 +70,7 @@ def _custom_operator(interceptor: Interceptor, function: Any, args: Any) -> Any:
         )
         results = list(tensors_in(result))
         for tensor in results:
-            interceptor.flow.memory(tensor).varying = True
+            interceptor.recorder.flow.memory(tensor).varying = True
 
         def symbolic(g: Any, *values: Any) -> Any:
             remaining = iter(values)
@@ -77,5 +79,5 @@ def _custom_operator(interceptor: Interceptor, function: Any, args: Any) -> Any:
             )
 
         pattern = [(True, None) if isinstance(arg, torch.Tensor) else (False, arg) for arg in args]
-        interceptor.bindings.emit(results, inputs, symbolic)
+        interceptor.recorder.bindings.emit(results, inputs, symbolic)
     return result

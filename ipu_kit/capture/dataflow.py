@@ -35,7 +35,8 @@ class Memory:
     """What is known about one storage."""
 
     varying: bool = False  # depends on an input, a weight or random numbers
-    temporary: bool = False  # made during this call of forward, so writing to it changes no state
+    writable: bool = False  # made during this call of forward, so writing to it changes no state
+    read: bool = False
     hollow: bool = False  # depends on a weight on the meta device, so its values mean nothing
     writes: int = 0
 
@@ -55,6 +56,7 @@ class Dataflow(TorchDispatchMode):
         # The weak references keep a freed storage's address from being used again.
         self._memories: dict[int, tuple[StorageWeakRef, Memory]] = {}
         self.events = Events()
+        self.refused_writes = 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -76,7 +78,8 @@ class Dataflow(TorchDispatchMode):
         return self.memory(tensor._values()) if tensor.is_sparse else Memory()
 
     def varies(self, value: Any) -> bool:
-        return any(self.memory(tensor).varying for tensor in tensors_in(value))
+        with torch._C.DisableTorchFunction():
+            return any(self.memory(tensor).varying for tensor in tensors_in(value))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():
@@ -86,6 +89,10 @@ class Dataflow(TorchDispatchMode):
         name = func.overloadpacket.__name__.rstrip("_")
         operands = list(tensors_in((args, kwargs)))
         given = [self.memory(tensor) for tensor in operands]
+        if _is_in_place(func) and not self.memory(operands[0]).writable:
+            # The model stays as it is, even where the interceptor does not see the write.
+            self.refused_writes += 1
+            return args[0]
         read = [] if name in SHAPE_ONLY else given
         varying, hollow = any(memory.varying for memory in read), any(memory.hollow for memory in read)
         if varying:
@@ -99,7 +106,7 @@ class Dataflow(TorchDispatchMode):
             if is_new or func._schema.is_mutable:
                 memory.varying |= varying or name in _RANDOM
                 memory.hollow |= hollow
-                memory.temporary |= is_new
+                memory.writable |= is_new
                 memory.writes += 1
         return result
 
@@ -112,13 +119,22 @@ class Dataflow(TorchDispatchMode):
             self.events.dynamic_shapes.append("indexing with a mask")
 
 
+def _is_in_place(func: Any) -> bool:
+    """Whether the operator writes values to its first argument."""
+    return (
+        func._schema.is_mutable
+        and func.overloadpacket.__name__.endswith("_")
+        and torch.Tag.inplace_view not in func.tags
+    )
+
+
 def is_mask(index: Any) -> bool:
     return isinstance(index, torch.Tensor) and index.dtype in (torch.bool, torch.uint8)
 
 
 def _without_computing(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Zeros in place of the operator's result."""
-    if func._schema.is_mutable and func.overloadpacket.__name__.endswith("_"):
+    if _is_in_place(func):
         return args[0]
     meta_args, meta_kwargs = map_tensors(_on_meta, (args, kwargs))
     if "device" in meta_kwargs:

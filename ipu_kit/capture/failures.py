@@ -13,12 +13,12 @@ from ipu_kit.capture.tensors import dtype_name
 from ipu_kit.errors import IpuKitError, ModelError, Problem, raise_problems
 
 
-def explain_failure(
+def raise_failure(
     error: Exception, scope: str, examples: Mapping[str, Tensor], earlier: Sequence[Problem]
-) -> Exception:
-    """A ModelError that also lists the problems found before it. Our own errors stay as they are."""
+) -> None:
+    """Raise a ModelError that also lists the problems found before it. Our own errors stay as they are."""
     if isinstance(error, IpuKitError) and not (earlier and isinstance(error, ModelError)):
-        return error
+        raise error
     lines = [f"{frame.filename}:{frame.lineno}" for frame in traceback.extract_tb(error.__traceback__)]
     source = next((line for line in reversed(lines) if is_model_file(line.rpartition(":")[0])), "")
     if isinstance(error, Refusal):
@@ -31,9 +31,4 @@ def explain_failure(
         reason = str(error).strip().split("\n")[0].rstrip(".")
         message = f"{culprit} fails on the example ({given}) with {type(error).__name__}: {reason}."
         fix = "Check the inputs' order, shapes and dtypes against a call in eager PyTorch."
-    problems = [*earlier, Problem("capture", message, fix, scope, source)]
-    try:
-        raise_problems(problems)
-    except ModelError as listing:
-        return listing
-    return error
+    raise_problems([*earlier, Problem("capture", message, fix, scope, source)])

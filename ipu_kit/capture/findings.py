@@ -9,6 +9,7 @@ STATE_FIX = (
     "Pass the state in as an input and return the new one as an output, or keep it fixed "
     "(for a stock layer, put it in eval mode)."
 )
+SHAPE_FIX = "Keep the shape fixed: use torch.where, masked_fill or topk, or pad and pass a mask."
 
 
 class Findings:

@@ -119,3 +119,10 @@ def _fill_masked(tensor: Tensor, items: list[Any], values: Tensor, accumulate: b
     selected = mask.bool().reshape([*mask.shape, *[1] * trailing])
     filled = torch.where(selected, part + values if accumulate else values, part)
     return views.write(tensor, views.all_positions(tensor)[basic], filled)
+
+
+def shortest(items: list[Any]) -> tuple[Any, ...]:
+    """Without the whole-axis slices at the end, each of which the tracer would record."""
+    while items and isinstance(items[-1], slice) and items[-1] == _ALL:
+        items = items[:-1]
+    return tuple(items)

@@ -116,7 +116,18 @@ class ModelState:
                 table, key = slot.places[0]
                 slot.increment = int(table[key]) - int(traced_copy(slot.original))
 
-    def shared_memory_problems(self) -> Iterator[Problem]:
+    def problems(self) -> list[Problem]:
+        message, fix = (
+            "has a hook on its gradient, which would not run on the device.",
+            "Remove it for the build.",
+        )
+        hooked = [slot for slot in self.slots if slot.trainable and slot.original._backward_hooks]
+        return [
+            *(Problem("gradient", f"'{slot.name}' {message}", fix) for slot in hooked),
+            *self._shared_memory(),
+        ]
+
+    def _shared_memory(self) -> Iterator[Problem]:
         """Parameters that are tied through `.data`, which an optimizer updates twice in one place."""
         owners: dict[int, Slot] = {}
         for slot in self.slots:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import sys
 from collections import Counter, defaultdict
@@ -43,6 +44,12 @@ def source_line() -> str:
     """The innermost line of the model that is not torch's; empty for a model made of stock layers alone."""
     frame = next((frame for frame in model_frames() if is_model_file(frame.f_code.co_filename)), None)
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+
+def forward_line(module: torch.nn.Module) -> str:
+    """Where the module's forward begins."""
+    code = getattr(inspect.unwrap(module.forward), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else ""
 
 
 @dataclass(eq=False)

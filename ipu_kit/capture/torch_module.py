@@ -13,9 +13,10 @@ from torch import Tensor
 from ipu_kit.capture import torchscript
 from ipu_kit.capture.assembly import add_nodes, tensor_type
 from ipu_kit.capture.autograd import captured_functions
+from ipu_kit.capture.carried_state import CarriedState
 from ipu_kit.capture.dataflow import Dataflow
-from ipu_kit.capture.failures import explain_failure
-from ipu_kit.capture.findings import Findings
+from ipu_kit.capture.failures import raise_failure
+from ipu_kit.capture.findings import STATE_FIX, Findings
 from ipu_kit.capture.interceptor import Interceptor
 from ipu_kit.capture.model_state import ModelState, traced_copy
 from ipu_kit.capture.module_checks import ModuleChecks
@@ -45,16 +46,15 @@ def capture_module(
     What a static graph cannot hold is listed in the graph's `problems`; a forward that fails is a ModelError.
     """
     examples = _examples({**args, **kwargs}, target)
+
+    def forward(inputs: Mapping[str, Tensor]) -> Any:
+        positional = [inputs.get(name, value) for name, value in args.items()]
+        return module(*positional, **{name: inputs.get(name, value) for name, value in kwargs.items()})
+
     with torch.inference_mode(False), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         capture = _Capture(module, examples, training, trained if training else (), batched)
-        inputs = capture.inputs
-
-        def forward() -> Any:
-            positional = [inputs.get(name, value) for name, value in args.items()]
-            return module(*positional, **{name: inputs.get(name, value) for name, value in kwargs.items()})
-
-        return capture.run(forward, loss, inputs[target[0]] if target else None)
+        return capture.run(forward, loss, target[0] if target else "")
 
 
 def _examples(arguments: Mapping[str, Any], target: tuple[str, Tensor] | None) -> dict[str, Tensor]:
@@ -86,90 +86,87 @@ class _Capture:
         self._training = training
         self._state = ModelState(module, trained)
         self._weights = [slot for slot in self._state.slots if slot.is_weight]
-        self.inputs = {name: traced_copy(tensor).clone().contiguous() for name, tensor in examples.items()}
         self._tracker = ScopeTracker(module)
         self._findings = Findings(self._tracker)
-        self._flow = self._seed_dataflow()
-        self._checks = ModuleChecks(module, self._findings, self.inputs if batched else {})
+        self._flow = Dataflow()
+        for slot in self._state.slots:
+            memory = self._flow.memory(slot.stand_in)
+            memory.varying, memory.writable = slot.is_weight, slot.is_counter
+            memory.hollow = slot.is_weight and slot.original.is_meta
+        self._inputs = self._fresh_inputs()
+        self._checks = ModuleChecks(module, self._findings, self._inputs if batched else {})
+        self._carried = CarriedState(module, self._flow)
         self._host_floats = _host_floats([slot.original for slot in self._weights], list(examples.values()))
         self._outputs: dict[str, torch.dtype] = {}
-        self._read: set[int] = set()
 
-    def _seed_dataflow(self) -> Dataflow:
-        flow = Dataflow()
-        for slot in self._weights:
-            memory = flow.memory(slot.stand_in)
-            memory.varying, memory.hollow = True, slot.original.is_meta
-        for tensor in self.inputs.values():
-            memory = flow.memory(tensor)
-            memory.varying = memory.temporary = True
-        return flow
+    def _fresh_inputs(self) -> dict[str, Tensor]:
+        """Copies, which forward may write to."""
+        inputs = {name: traced_copy(tensor).contiguous().clone() for name, tensor in self._examples.items()}
+        for memory in map(self._flow.memory, inputs.values()):
+            memory.varying = memory.writable = True
+        return inputs
 
     def run(
-        self, forward: Callable[[], Any], loss: Callable[..., Any] | None, target: Tensor | None
+        self, forward: Callable[[Mapping[str, Tensor]], Any], loss: Callable[..., Any] | None, target: str
     ) -> Graph:
         def trace(tracer: torchscript.Tracer) -> list[Tensor]:
-            with self._watching(tracer) as interceptor:
-                result = forward()
-                # Copies, since the loss may write to what it is given.
-                outputs = {name: tensor.clone() for name, tensor in named_outputs(result).items()}
-                if loss is not None:
-                    if "loss" in outputs:
-                        outputs[unused_name("model_loss", outputs)] = outputs.pop("loss")
-                    self._tracker.enter("loss", {})
-                    outputs["loss"] = _checked_loss(loss(result, target)).clone()
-                    self._tracker.exit()
-            if not outputs:
-                raise ModelError(
-                    f"The model returns {type(result).__name__}, which holds no tensor. "
-                    "Return a tensor, or a tuple, dict or dataclass of tensors."
+            with tracer.paused():
+                interceptor = Interceptor(
+                    tracer, self._flow, self._findings, self._state.slots, self._host_floats
                 )
-            return self._finish_trace(interceptor, outputs)
+                with self._carried.watching(), self._watching(interceptor), tracer.recording():
+                    outputs = self._named_results(forward(self._inputs), loss, target)
+                for name, tensor in outputs.items():
+                    interceptor.recorder.bindings.value(tensor)
+                    self._outputs[name] = tensor.dtype
+                self._state.count_batches()
+            return list(outputs.values())
 
-        graph_inputs = [*self.inputs.values(), *(slot.stand_in for slot in self._weights)]
         with self._state.swapped(self._training):
-            exported = torchscript.export(trace, graph_inputs)
-        return self._assemble(exported, has_loss=loss is not None)
+            exported = torchscript.export(
+                trace, [*self._inputs.values(), *(slot.stand_in for slot in self._weights)]
+            )
+        if self._flow.refused_writes:
+            self._findings.report("A scripted or built-in function writes to the model's state.", STATE_FIX)
+        graph = self._assemble(exported, has_loss=loss is not None)
+        with self._state.swapped(self._training):
+            graph.problems += self._carried.problems_on_repeat(lambda: forward(self._fresh_inputs()))
+        return graph
+
+    def _named_results(self, result: Any, loss: Callable[..., Any] | None, target: str) -> dict[str, Tensor]:
+        # Copies, since the loss may write to what it is given.
+        outputs = {name: tensor.clone() for name, tensor in named_outputs(result).items()}
+        if loss is not None:
+            if "loss" in outputs:
+                outputs[unused_name("model_loss", outputs)] = outputs.pop("loss")
+            self._tracker.enter("loss", {})
+            outputs["loss"] = _checked_loss(loss(result, self._inputs.get(target))).clone()
+            self._tracker.exit()
+        if not outputs:
+            raise ModelError(
+                f"The model returns {type(result).__name__}, which holds no tensor. "
+                "Return a tensor, or a tuple, dict or dataclass of tensors."
+            )
+        return outputs
 
     @contextmanager
-    def _watching(self, tracer: torchscript.Tracer) -> Iterator[Interceptor]:
-        with tracer.paused():
-            interceptor = Interceptor(
-                tracer, self._flow, self._findings, self._state.slots, self._host_floats
-            )
-        contexts = [
-            torch.enable_grad(),
-            torch.autocast("cpu", enabled=False),
-            # No backward pass follows, so autograd need keep no activation.
-            torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)),
-            self._tracker.installed(),
-            self._checks.installed(),
-            captured_functions(interceptor),
-            self._flow,
-            interceptor.installed(),
-        ]
+    def _watching(self, interceptor: Interceptor) -> Iterator[None]:
         try:
             with ExitStack() as stack:
-                for context in contexts:
-                    stack.enter_context(context)
-                yield interceptor
-        except Exception as error:
-            with tracer.paused():
-                failure = explain_failure(
-                    error, str(self._tracker.current), self._examples, self._findings.problems
+                stack.enter_context(torch.enable_grad())
+                stack.enter_context(torch.autocast("cpu", enabled=False))
+                # No backward pass follows, so autograd need keep no activation.
+                stack.enter_context(
+                    torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
                 )
-            if failure is error:
-                raise
-            raise failure from error
-
-    def _finish_trace(self, interceptor: Interceptor, outputs: dict[str, Tensor]) -> list[Tensor]:
-        with interceptor.tracer.paused():
-            for tensor in outputs.values():
-                interceptor.bindings.value(tensor)
-            self._state.count_batches()
-        self._outputs = {name: tensor.dtype for name, tensor in outputs.items()}
-        self._read = interceptor.read
-        return list(outputs.values())
+                stack.enter_context(self._tracker.installed())
+                stack.enter_context(self._checks.installed())
+                stack.enter_context(captured_functions(interceptor))
+                stack.enter_context(self._flow)
+                stack.enter_context(interceptor.installed())
+                yield
+        except Exception as error:
+            raise_failure(error, str(self._tracker.current), self._examples, self._findings.problems)
 
     def _assemble(self, exported: torchscript.Exported, *, has_loss: bool) -> Graph:
         scopes = self._tracker.scopes()
@@ -178,11 +175,11 @@ class _Capture:
             idle_paths=self._tracker.idle_paths(),
             opset=torchscript.OPSET,
             training=self._training,
-            problems=[*self._findings.problems, *self._state.shared_memory_problems()],
+            problems=[*self._findings.problems, *self._carried.lost, *self._state.problems()],
         )
         self._add_state(graph)
         weight_names = [safe_name(slot.name) for slot in self._weights]
-        for name, tensor in self.inputs.items():
+        for name, tensor in self._inputs.items():
             port = Port(
                 name, unused_name(safe_name(name), weight_names), dtype_name(self._examples[name].dtype)
             )
@@ -199,7 +196,7 @@ class _Capture:
     def _add_state(self, graph: Graph) -> None:
         for slot in self._state.slots:
             if slot.persistent:
-                graph.state[slot.name] = slot.entry(read=id(self._flow.memory(slot.stand_in)) in self._read)
+                graph.state[slot.name] = slot.entry(read=self._flow.memory(slot.stand_in).read)
 
     def _add_weights(self, graph: Graph) -> None:
         used = graph.consumers()

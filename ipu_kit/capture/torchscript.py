@@ -7,6 +7,7 @@ weights, changes the model's modes, stops at the first unsupported operator and 
 from __future__ import annotations
 
 import importlib
+import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from typing import Any, Callable
 import torch
 
 from ipu_kit.capture.patching import patched
+from ipu_kit.errors import ModelError
 
 OPSET = 17
 UNSUPPORTED_DOMAIN = "unsupported"
@@ -71,7 +73,7 @@ class Tracer:
     def recording(self, site: int | None = None) -> Iterator[None]:
         previous = _C._get_tracing_state()
         _C._set_tracing_state(self._state)
-        self._state.push_scope(str(site))
+        self._state.push_scope("" if site is None else str(site))
         try:
             yield
         finally:
@@ -137,7 +139,18 @@ def export(function: Callable[[Tracer], Sequence[torch.Tensor]], inputs: Sequenc
 
     with _LOCK:
         graph, _ = _C._create_graph_by_tracing(traced, tuple(inputs), lambda _: "", False, True)
-        return _read(_convert(graph, tracers[0].symbolics))
+        try:
+            return _read(_convert(graph, tracers[0].symbolics))
+        except (RuntimeError, IndexError) as error:
+            raise ModelError(
+                f"torch's ONNX exporter fails on this model's trace: {_first_line(error)}. "
+                "Check its submodules one at a time to find the operator, and express that another way."
+            ) from error
+
+
+def _first_line(error: Exception) -> str:
+    """Without the graph that the exporter appends, or its request for a bug report."""
+    return re.split(r"\n| +\[Caused by| Please feel free", str(error).strip())[0].rstrip(". ")
 
 
 def _exporter_module(name: str) -> Any:
@@ -179,7 +192,7 @@ class _NodeConverter:
             return self._stock(graph, block, node, inputs, env, *rest)
         except Exception as error:
             missing = isinstance(error, torch.onnx.errors.UnsupportedOperatorError)
-            reason = "" if missing else str(error).strip().split("\n")[0].split(" [Caused by")[0]
+            reason = "" if missing else _first_line(error)
             return _placeholder(context(), node, inputs, reason)
 
     def _run_symbolic(self, context: Any, node: Any, packed: Any) -> Any:
@@ -218,7 +231,7 @@ def _read(graph: Any) -> Exported:
         if node.mustBeNone():
             continue
         domain, op = node.kind().split("::")
-        site = node.scopeName().split("/")[0]
+        site = node.scopeName().rpartition("/")[2]
         inputs = tuple(None if value.node().mustBeNone() else value.unique() for value in node.inputs())
         outputs = tuple(value.unique() for value in node.outputs())
         if domain in ("prim", "aten") or any(True for _ in node.blocks()):

@@ -1,10 +1,22 @@
 """Torch functions that the exporter lacks or gets wrong, spelt with ones that it has.
 
 A rewrite takes the function's own arguments. It returns the result, an OnnxOp, or NotImplemented to leave the
-call to the exporter.
+call to the exporter. It runs only if an argument varies, and the torch functions that it calls are captured in
+their turn, so those on constants cost nothing in the graph.
 """
 
-from ipu_kit.capture.rewrites import convolution, layers, losses
-from ipu_kit.capture.rewrites.table import REWRITES, OnnxOp, Refusal
+# Each module adds its entries to the table.
+from ipu_kit.capture.rewrites import (  # noqa: F401
+    convolution,
+    elementwise,
+    layers,
+    losses,
+    movement,
+    recurrent,
+    reductions,
+    resampling,
+)
+from ipu_kit.capture.rewrites.promotion import promoted
+from ipu_kit.capture.rewrites.table import OnnxOp, Refusal, find_rewrite
 
-__all__ = ["REWRITES", "OnnxOp", "Refusal", "convolution", "layers", "losses"]
+__all__ = ["OnnxOp", "Refusal", "find_rewrite", "promoted"]

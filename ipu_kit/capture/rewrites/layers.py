@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ipu_kit.capture.rewrites.table import Refusal, rewrites
+from ipu_kit.capture.rewrites.table import OnnxOp, Refusal, rewrites
 
 
 @rewrites("scaled_dot_product_attention")
@@ -111,3 +111,87 @@ def _channels(input: Tensor) -> list[int]:
 
 def _keep(shape: Sequence[int], p: float) -> Tensor:
     return (torch.rand(shape) >= p).float()
+
+
+@rewrites("batch_norm")
+def batch_norm(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool,
+) -> Any:
+    if running_mean is not None:
+        return NotImplemented
+    variance, mean = torch.var_mean(input, [0, *range(2, input.dim())], unbiased=False, keepdim=True)
+    return _affine((input - mean) * torch.rsqrt(variance + eps), weight, bias)
+
+
+def _affine(normalized: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    per_channel = [-1, *[1] * (normalized.dim() - 2)]
+    scaled = normalized if weight is None else normalized * weight.reshape(per_channel)
+    return scaled if bias is None else scaled + bias.reshape(per_channel)
+
+
+@rewrites("instance_norm")
+def instance_norm(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    use_input_stats: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool,
+) -> Tensor:
+    if not use_input_stats:
+        return functional.batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
+    if running_mean is not None:
+        raise Refusal(
+            "The device would lose the updates of InstanceNorm's running statistics.",
+            "Build it with track_running_stats=False, or put it in eval mode.",
+        )
+    return torch.group_norm(input, input.shape[1], weight, bias, eps)
+
+
+@rewrites("group_norm")
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> OnnxOp:
+    scale = torch.ones(input.shape[1]) if weight is None else weight
+    shift = torch.zeros(input.shape[1]) if bias is None else bias
+    return OnnxOp(
+        "GroupNormalization", [input, scale, shift], {"num_groups": num_groups, "epsilon": float(eps)}
+    )
+
+
+@rewrites("functional.embedding_bag")
+def embedding_bag(input: Tensor, weight: Tensor, offsets: Tensor | None = None, **options: Any) -> Tensor:
+    names = ("max_norm", "norm_type", "scale_grad_by_freq", "padding_idx")
+    rows = functional.embedding(input.reshape(-1), weight, **{name: options[name] for name in names})
+    if options["per_sample_weights"] is not None:
+        rows = rows * options["per_sample_weights"].reshape(-1, 1)
+    steps = torch.arange(len(rows))
+    if offsets is None:
+        count, bags = len(input), steps // input.shape[1]
+    else:
+        count = len(offsets) - options["include_last_offset"]
+        bags = torch.searchsorted(offsets, steps, right=True) - 1
+    if options["padding_idx"] is not None:
+        bags = bags.masked_fill(input.reshape(-1) == options["padding_idx"] % len(weight), count)
+    reduction = {"max": "amax"}.get(options["mode"], options["mode"])
+    # The extra bag takes the rows that count for nothing.
+    bagged = rows.new_zeros(count + 1, rows.shape[1])
+    return bagged.scatter_reduce(
+        0, bags.unsqueeze(1).expand(rows.shape), rows, reduction, include_self=False
+    )[:count]

@@ -1,1 +1,167 @@
-"""Rewrites of loss functions."""
+"""Rewrites of loss functions. `reduction` is torch's code: 0 for none, 1 for mean, 2 for sum."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ipu_kit.capture.rewrites.table import REWRITES, rewrites
+
+_NONE, _MEAN, _SUM = range(3)
+
+
+def _reduce(losses: Tensor, reduction: int, weight: Tensor | None = None) -> Tensor:
+    losses = losses if weight is None else losses * weight
+    return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
+
+
+@rewrites("cross_entropy_loss")
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = _MEAN,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+) -> Any:
+    if input.dim() == 1:
+        settings = (weight, reduction, ignore_index, label_smoothing)
+        return torch._C._nn.cross_entropy_loss(input.unsqueeze(0), target.unsqueeze(0), *settings).squeeze(0)
+    if not label_smoothing and not target.is_floating_point():
+        return NotImplemented
+    classes, log_probabilities = input.shape[1], input.log_softmax(1)
+    per_class = torch.ones(classes) if weight is None else weight
+    surprise = log_probabilities * -per_class.reshape([classes, *[1] * (input.dim() - 2)])
+    if target.is_floating_point():
+        return _reduce(
+            (surprise * (target * (1 - label_smoothing) + label_smoothing / classes)).sum(1), reduction
+        )
+    counts = target != ignore_index
+    exact = functional.nll_loss(
+        log_probabilities, target, weight, ignore_index=ignore_index, reduction="none"
+    )
+    losses = exact * (1 - label_smoothing) + surprise.mean(1).masked_fill(~counts, 0) * label_smoothing
+    if reduction != _MEAN:
+        return _reduce(losses, reduction)
+    total = (counts * (1.0 if weight is None else weight[target * counts])).sum()
+    return losses.sum() / total.masked_fill(total == 0, 1)  # zero if every target is ignored
+
+
+@rewrites("binary_cross_entropy")
+def binary_cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = _MEAN
+) -> Tensor:
+    return _reduce(
+        -(target * _floored_log(input) + (1 - target) * _floored_log(1 - input)), reduction, weight
+    )
+
+
+def _floored_log(probability: Tensor) -> Tensor:
+    is_zero = probability == 0
+    return probability.masked_fill(is_zero, 1).log().masked_fill(is_zero, -100)
+
+
+@rewrites("binary_cross_entropy_with_logits")
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    pos_weight: Tensor | None = None,
+    reduction: int = _MEAN,
+) -> Tensor:
+    """The exporter takes the logarithm of a sigmoid, which is infinite for confident logits."""
+    positive = target if pos_weight is None else target * pos_weight
+    return _reduce(
+        positive * functional.softplus(-input) + (1 - target) * functional.softplus(input), reduction, weight
+    )
+
+
+@rewrites("huber_loss")
+def huber_loss(input: Tensor, target: Tensor, reduction: int = _MEAN, delta: float = 1.0) -> Tensor:
+    distance = (input - target).abs()
+    return _reduce(
+        torch.where(distance < delta, distance * distance / 2, (distance - delta / 2) * delta), reduction
+    )
+
+
+@rewrites("smooth_l1_loss")
+def smooth_l1_loss(input: Tensor, target: Tensor, reduction: int = _MEAN, beta: float = 1.0) -> Tensor:
+    return (
+        huber_loss(input, target, reduction, beta) / beta
+        if beta
+        else _reduce((input - target).abs(), reduction)
+    )
+
+
+@rewrites("kl_div")
+def kl_div(input: Tensor, target: Tensor, reduction: int = _MEAN, log_target: bool = False) -> Tensor:
+    if log_target:
+        return _reduce(target.exp() * (target - input), reduction)
+    return _reduce(torch.xlogy(target, target) - target * input, reduction)
+
+
+@rewrites("poisson_nll_loss")
+def poisson_nll_loss(
+    input: Tensor, target: Tensor, log_input: bool, full: bool, eps: float, reduction: int
+) -> Tensor:
+    losses = input.exp() - target * input if log_input else input - target * (input + eps).log()
+    if full:
+        large = target.clamp(min=1)
+        stirling = large * large.log() - large + (2 * math.pi * large).log() / 2
+        losses = losses + stirling.masked_fill(target <= 1, 0)
+    return _reduce(losses, reduction)
+
+
+@rewrites("cosine_embedding_loss")
+def cosine_embedding_loss(
+    input1: Tensor, input2: Tensor, target: Tensor, margin: float, reduction: int
+) -> Tensor:
+    first, second = ((x * x).sum(-1) + 1e-12 for x in (input1, input2))
+    cosine = (input1 * input2).sum(-1) / (first * second).sqrt()
+    return _reduce((target == 1) * (1 - cosine) + (target == -1) * (cosine - margin).relu(), reduction)
+
+
+@rewrites("triplet_margin_loss")
+def triplet_margin_loss(
+    anchor: Tensor,
+    positive: Tensor,
+    negative: Tensor,
+    margin: float,
+    p: float,
+    eps: float,
+    swap: bool,
+    reduction: int,
+) -> Tensor:
+    near, far = (torch.pairwise_distance(anchor, other, p, eps) for other in (positive, negative))
+    if swap:
+        far = torch.minimum(far, torch.pairwise_distance(positive, negative, p, eps))
+    return _reduce((margin + near - far).relu(), reduction)
+
+
+@rewrites("multi_margin_loss")
+def multi_margin_loss(
+    input: Tensor, target: Tensor, p: int, margin: float, weight: Tensor | None, reduction: int
+) -> Tensor:
+    is_target = functional.one_hot(target.reshape(input.shape[:-1]), input.shape[-1] if input.dim() else 1)
+    shortfalls = (margin - (input * is_target).sum(-1, keepdim=True) + input).relu() ** p
+    losses = (shortfalls * (1 - is_target)).mean(-1).reshape(target.shape)
+    return _reduce(losses, reduction, None if weight is None else weight[target])
+
+
+REWRITES.update(
+    l1_loss=lambda input, target, reduction=_MEAN: _reduce((input - target).abs(), reduction),
+    mse_loss=lambda input, target, reduction=_MEAN: _reduce((input - target).square(), reduction),
+    soft_margin_loss=lambda input, target, reduction=_MEAN: _reduce(
+        functional.softplus(-input * target), reduction
+    ),
+    margin_ranking_loss=lambda input1, input2, target, margin, reduction: _reduce(
+        (margin - target * (input1 - input2)).relu(), reduction
+    ),
+    hinge_embedding_loss=lambda input, target, margin, reduction: _reduce(
+        (target != -1) * input + (target != 1) * (margin - input).relu(), reduction
+    ),
+)

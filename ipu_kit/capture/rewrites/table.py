@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -11,6 +13,7 @@ from torch import Tensor
 Rewrite = TypeVar("Rewrite", bound="Callable[..., Any]")
 
 REWRITES: dict[str, Callable[..., Any]] = {}
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 
 class Refusal(Exception):
@@ -38,3 +41,20 @@ def per_axis(sizes: int | Sequence[int], rank: int) -> list[int]:
     """A size for each spatial axis, from torch's one-or-many form."""
     listed = [int(size) for size in sizes] if isinstance(sizes, Sequence) else [int(sizes)]
     return listed * rank if len(listed) == 1 else listed
+
+
+def find_rewrite(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[], Any] | None:
+    """The rewrite of a call, given its arguments, if there is one that takes them."""
+    if name not in REWRITES:
+        return None
+    kwargs = {_NUMPY_KEYWORDS.get(key, key): value for key, value in kwargs.items() if key != "out"}
+    try:
+        _signature(name).bind(*args, **kwargs)
+    except TypeError:
+        return None
+    return partial(REWRITES[name], *args, **kwargs)
+
+
+@lru_cache(maxsize=None)
+def _signature(name: str) -> inspect.Signature:
+    return inspect.signature(REWRITES[name])

@@ -1,0 +1,183 @@
+"""Rewrites of functions that work element by element."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ipu_kit.capture.rewrites.table import REWRITES, OnnxOp, rewrites
+
+_ONNX_NAMES = {
+    "sinh": "Sinh",
+    "cosh": "Cosh",
+    "asinh": "Asinh",
+    "acosh": "Acosh",
+    "atanh": "Atanh",
+    "sgn": "Sign",
+}
+REWRITES.update({name: lambda input, op=op: OnnxOp(op, [input]) for name, op in _ONNX_NAMES.items()})
+
+REWRITES.update(
+    expm1=lambda input: torch.where(
+        input.abs() < 1e-2, input + input * input * (3 + input) / 6, input.exp() - 1
+    ),
+    exp2=lambda input: (input * math.log(2)).exp(),
+    log2=lambda input: input.log() / math.log(2),
+    log10=lambda input: input.log() / math.log(10),
+    erfc=lambda input: 1 - input.erf(),
+    special_ndtr=lambda input: (1 + (input / math.sqrt(2)).erf()) / 2,
+    trunc=lambda input: (
+        torch.where(input < 0, input.ceil(), input.floor()) if input.is_floating_point() else input
+    ),
+    frac=lambda input: input - input.trunc(),
+    deg2rad=lambda input: input * (math.pi / 180),
+    rad2deg=lambda input: input * (180 / math.pi),
+    square=lambda input: input * input,
+    isposinf=lambda input: input == math.inf,
+    isneginf=lambda input: input == -math.inf,
+    log_sigmoid=lambda input: -functional.softplus(-input),
+    hypot=lambda input, other: (input * input + other * other).sqrt(),
+    ldexp=lambda input, other: input * torch.exp2(other),
+    fmax=lambda input, other: torch.where((input >= other) | other.isnan(), input, other),
+    fmin=lambda input, other: torch.where((input <= other) | other.isnan(), input, other),
+    heaviside=lambda input, values: torch.where(input == 0, values, (input > 0).to(input.dtype)),
+    floor_divide=lambda input, other: torch.div(input, other, rounding_mode="floor"),
+    __floordiv__=lambda input, other: torch.div(input, other, rounding_mode="floor"),
+    __rfloordiv__=lambda input, other: torch.div(_like(other, input), input, rounding_mode="floor"),
+    addcdiv=lambda input, tensor1, tensor2, value=1: input + value * tensor1 / tensor2,
+    addcmul=lambda input, tensor1, tensor2, value=1: input + value * tensor1 * tensor2,
+    threshold=lambda input, threshold, value: torch.where(input <= threshold, _like(value, input), input),
+    masked_fill=lambda input, mask, value: torch.where(mask.bool(), _like(value, input), input),
+    fill=lambda input, value: _like(value, input).expand(input.shape).clone(),
+)
+
+
+def _like(value: Any, model: Tensor) -> Tensor:
+    return torch.as_tensor(value, dtype=model.dtype)
+
+
+@rewrites("full")
+def full(size: Any, fill_value: Tensor, dtype: torch.dtype | None = None, **_: Any) -> Any:
+    if not isinstance(fill_value, Tensor):
+        return NotImplemented
+    return fill_value.detach().to(dtype or fill_value.dtype).expand(size).clone()
+
+
+@rewrites("full_like")
+def full_like(input: Tensor, fill_value: Tensor, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    return full(input.shape, fill_value, dtype or input.dtype)
+
+
+@rewrites("tensor")
+def tensor(data: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    """`torch.tensor` copies values out of the tensors that it is given, and leaves their gradients behind."""
+    if isinstance(data, Tensor):
+        return data.detach().to(dtype or data.dtype).clone()
+    if not isinstance(data, (list, tuple)):
+        return torch.tensor(data, dtype=dtype)
+    items = [item.squeeze() if isinstance(item, Tensor) else item for item in data]
+    return torch.stack([tensor(item, dtype) for item in items])
+
+
+@rewrites("as_tensor", "asarray")
+def as_tensor(data: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    return data.to(dtype or data.dtype) if isinstance(data, Tensor) else tensor(data, dtype)
+
+
+@rewrites("new_tensor")
+def new_tensor(input: Tensor, data: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    return tensor(data, dtype or input.dtype)
+
+
+@rewrites("clamp", "clip")
+def clamp(input: Tensor, min: Any = None, max: Any = None) -> Any:
+    if not isinstance(min, Tensor) and not isinstance(max, Tensor):
+        return NotImplemented
+    if min is not None:
+        input = torch.where(input < min, min, input)
+    return input if max is None else torch.where(input > max, max, input)
+
+
+@rewrites("gelu")
+def gelu(input: Tensor, approximate: str = "none") -> OnnxOp:
+    return OnnxOp("Gelu", [input], {"approximate": approximate})
+
+
+@rewrites("softplus")
+def softplus(input: Tensor, beta: float = 1, threshold: float = 20) -> Tensor | OnnxOp:
+    # From 20 on, the curve and the straight line that replaces it are equal in fp32.
+    if beta == 1 and threshold >= 20:
+        return OnnxOp("Softplus", [input])
+    scaled = input * beta
+    return torch.where(scaled > threshold, input, functional.softplus(scaled) / beta)
+
+
+@rewrites("logaddexp")
+def logaddexp(input: Tensor, other: Tensor) -> Tensor:
+    is_larger = input > other
+    high, low = torch.where(is_larger, input, other), torch.where(is_larger, other, input)
+    return high + functional.softplus(low - high.masked_fill(high.isinf(), 0))
+
+
+@rewrites("xlogy")
+def xlogy(input: Any, other: Any) -> Tensor:
+    input, other = torch.as_tensor(input), torch.as_tensor(other)
+    return input * torch.where((input == 0) & (other <= 0), 1.0, other).log()
+
+
+@rewrites("sinc")
+def sinc(input: Tensor) -> Tensor:
+    angle = math.pi * input.masked_fill(input == 0, 1)
+    return (angle.sin() / angle).masked_fill(input == 0, 1)
+
+
+@rewrites("isclose")
+def isclose(
+    input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Tensor:
+    close = (input == other) | (((input - other).abs() <= atol + rtol * other.abs()) & other.isfinite())
+    return close | (input.isnan() & other.isnan()) if equal_nan else close
+
+
+@rewrites("nan_to_num")
+def nan_to_num(
+    input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Tensor:
+    if not input.is_floating_point():
+        return input.clone()
+    limits = torch.finfo(torch.float32)
+    input = input.masked_fill(input.isnan(), nan or 0.0)
+    input = input.masked_fill(input == math.inf, limits.max if posinf is None else posinf)
+    return input.masked_fill(input == -math.inf, limits.min if neginf is None else neginf)
+
+
+@rewrites("bernoulli")
+def bernoulli(input: Tensor, p: float | None = None, *, generator: Any = None) -> Tensor:
+    return (torch.rand(input.shape) < (input.detach() if p is None else p)).to(input.dtype)
+
+
+@rewrites("normal")
+def normal(mean: Any = 0.0, std: Any = 1.0, size: Any = None, **_: Any) -> Tensor:
+    mean, std = torch.as_tensor(mean).detach(), torch.as_tensor(std).detach()
+    return torch.randn(size or torch.broadcast_shapes(mean.shape, std.shape)) * std + mean
+
+
+@rewrites("rand", "rand_like")
+def rand(*args: Any, **kwargs: Any) -> OnnxOp:
+    return OnnxOp("RandomUniform", [], {"shape": _random_shape(args, kwargs)})
+
+
+@rewrites("randn", "randn_like")
+def randn(*args: Any, **kwargs: Any) -> OnnxOp:
+    return OnnxOp("RandomNormal", [], {"shape": _random_shape(args, kwargs)})
+
+
+def _random_shape(args: Any, kwargs: dict[str, Any]) -> list[int]:
+    first = args[0] if args else kwargs.get("size", kwargs.get("input"))
+    if isinstance(first, Tensor) and len(args) < 2:
+        return list(first.shape)
+    return [int(size) for size in (first if isinstance(first, (list, tuple)) else args)]

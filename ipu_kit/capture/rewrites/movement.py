@@ -1,0 +1,223 @@
+"""Rewrites of functions that move elements about without changing them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ipu_kit.capture.rewrites.table import REWRITES, OnnxOp, Refusal, rewrites
+from ipu_kit.capture.tensors import map_tensors, tensors_in
+
+
+def by_position(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Rewrites a function whose results are elements of its tensors, or zeros, as a gather.
+
+    The function itself shows where each element goes, when it is given their positions instead.
+    """
+
+    def rewrite(*args: Any, **kwargs: Any) -> Any:
+        pool = [next(tensors_in((args, kwargs))).new_zeros(1)]
+
+        def positions(tensor: Tensor) -> Tensor:
+            start = sum(map(len, pool))
+            pool.append(tensor.reshape(-1))
+            return torch.arange(start, start + tensor.numel()).reshape(tensor.shape)
+
+        args, kwargs = map_tensors(positions, (args, kwargs))
+        elements = torch.cat(pool)
+        return map_tensors(
+            lambda found: elements.index_select(0, found.reshape(-1)).reshape(found.shape),
+            function(*args, **kwargs),
+        )
+
+    return rewrite
+
+
+_REARRANGEMENTS = (
+    "diag diagonal diag_embed diagflat block_diag rot90 select_scatter slice_scatter diagonal_scatter"
+)
+REWRITES.update({name: by_position(getattr(torch, name)) for name in _REARRANGEMENTS.split()})
+
+
+def _listed(values: Sequence[Any], named: dict[str, Any]) -> list[int]:
+    """Sizes or axes that were passed one by one, as a sequence, or by keyword."""
+    values = values or list(named.values())
+    return [int(value) for value in (values[0] if isinstance(values[0], Sequence) else values)]
+
+
+@rewrites("permute")
+def permute(input: Tensor, *dims: Any, **named: Any) -> Tensor | OnnxOp:
+    order = [axis % input.dim() for axis in _listed(dims, named)]
+    return OnnxOp("Transpose", [input], {"perm": order}) if order else input
+
+
+@rewrites("movedim", "moveaxis")
+def movedim(input: Tensor, source: Any, destination: Any) -> Tensor:
+    # An empty tensor whose strides name its axes shows the order.
+    probe = torch.empty_strided([0] * input.dim(), list(range(input.dim())))
+    return input.permute(probe.movedim(source, destination).stride())
+
+
+@rewrites("tile")
+def tile(input: Tensor, *dims: Any, **named: Any) -> Tensor:
+    counts = _listed(dims, named)
+    counts = [1] * (input.dim() - len(counts)) + counts
+    return input.repeat(counts) if counts else input.clone()
+
+
+@rewrites("repeat_interleave")
+def repeat_interleave(input: Tensor, repeats: Any = None, dim: int | None = None, **_: Any) -> Any:
+    if repeats is None:
+        return NotImplemented
+    if dim is None:
+        input, dim = input.reshape(-1), 0
+    dim %= input.dim()
+    if isinstance(repeats, Tensor):
+        steps = torch.repeat_interleave(repeats.reshape(-1).expand(input.shape[dim]))
+        return input.index_select(dim, steps)
+    before, after = input.shape[: dim + 1], input.shape[dim + 1 :]
+    return input.unsqueeze(dim + 1).expand(*before, repeats, *after).flatten(dim, dim + 1).contiguous()
+
+
+@rewrites("unfold")
+def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    input = input if input.dim() else input.reshape(1)
+    axis = dimension % input.dim()
+    windows = torch.arange(input.shape[axis]).unfold(0, size, step)
+    return input.index_select(axis, windows.reshape(-1)).unflatten(axis, windows.shape).movedim(axis + 1, -1)
+
+
+@rewrites("tensor_split")
+def tensor_split(input: Tensor, sections: Any, dim: int = 0) -> Any:
+    cuts = sections.tolist() if isinstance(sections, Tensor) else sections
+    parts = torch.arange(input.shape[dim]).tensor_split(cuts)
+    return tuple(input.narrow(dim, int(part[0]) if len(part) else 0, len(part)) for part in parts)
+
+
+@rewrites("meshgrid")
+def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
+    vectors = list(tensors_in(tensors))
+    shape = [vector.numel() for vector in vectors]
+    grids = [x.reshape([-1, *[1] * (len(shape) - 1 - axis)]).expand(shape) for axis, x in enumerate(vectors)]
+    return tuple(grid.transpose(0, 1) if indexing == "xy" and len(grids) > 1 else grid for grid in grids)
+
+
+@rewrites("broadcast_tensors")
+def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
+    shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
+    return tuple(tensor.expand(shape) for tensor in tensors)
+
+
+@rewrites("pad")
+def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Any:
+    """Only constant padding that crops nothing has a gradient in PopART; the rest is slices and gathers."""
+    if mode == "constant" and min(pad, default=0) >= 0:
+        return NotImplemented
+    for axis, (before, after) in enumerate(zip(pad[::2], pad[1::2])):
+        size = input.shape[-1 - axis]
+        if mode == "constant":
+            input = input.narrow(-1 - axis, max(-before, 0), size + min(before, 0) + min(after, 0))
+        elif before or after:
+            steps = functional.pad(torch.arange(size).float().reshape(1, 1, -1), (before, after), mode)
+            input = input.index_select(-1 - axis, steps.reshape(-1).long())
+    return (
+        functional.pad(input, [max(width, 0) for width in pad], value=value) if mode == "constant" else input
+    )
+
+
+@rewrites("take_along_dim")
+def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    if dim is None:
+        return input.reshape(-1)[indices.reshape(-1)]
+    sizes = [
+        -1 if axis == dim % input.dim() else max(pair)
+        for axis, pair in enumerate(zip(input.shape, indices.shape))
+    ]
+    return input.expand(sizes).gather(dim, indices.expand(sizes))
+
+
+@rewrites("masked_scatter")
+def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    input, mask = torch.broadcast_tensors(input, mask.bool())
+    steps = (mask.reshape(-1).cumsum(0) - 1).clamp(min=0)
+    return torch.where(mask, source.reshape(-1).index_select(0, steps).reshape(mask.shape), input)
+
+
+def _spread(index: Tensor, dim: int, source: Tensor) -> Tensor:
+    """An index of rows as an index of elements."""
+    return index.long().reshape([-1, *[1] * (source.dim() - 1 - dim % source.dim())]).expand(source.shape)
+
+
+@rewrites("index_add")
+def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float = 1) -> Tensor:
+    return input.scatter_add(dim, _spread(index, dim, source), source if alpha == 1 else source * alpha)
+
+
+@rewrites("scatter")
+def scatter(
+    input: Tensor, dim: int, index: Tensor, src: Any = None, value: Any = None, reduce: str = "none"
+) -> OnnxOp:
+    updates = torch.as_tensor(value if src is None else src, dtype=input.dtype)
+    updates = updates[tuple(map(slice, index.shape))] if updates.dim() else updates.expand(index.shape)
+    reduction = {"multiply": "mul"}.get(reduce, reduce)
+    return OnnxOp("ScatterElements", [input, index, updates], {"axis": dim, "reduction": reduction})
+
+
+# For each reduction, ONNX's name and the value that does not change it.
+_SCATTER_REDUCTIONS = {
+    "sum": ("add", 0),
+    "mean": ("add", 0),
+    "prod": ("mul", 1),
+    "amax": ("max", -math.inf),
+    "amin": ("min", math.inf),
+}
+
+
+@rewrites("scatter_reduce")
+def scatter_reduce(
+    input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, include_self: bool = True
+) -> Any:
+    reduction, neutral = _SCATTER_REDUCTIONS[reduce]
+    if include_self and reduce != "mean":
+        return scatter(input, dim, index, src, reduce=reduction)
+    if not input.is_floating_point():
+        raise Refusal(
+            f"scatter_reduce({reduce!r}) cannot be captured on integers.", "Use floats.", "operator"
+        )
+    counts = torch.zeros_like(input).scatter_add(dim, index, torch.ones_like(src))
+    start = input if include_self else torch.full_like(input, neutral)
+    reduced = start.scatter_reduce(dim, index, src, "sum" if reduce == "mean" else reduce)
+    if reduce == "mean":
+        reduced = reduced / (counts + include_self).clamp(min=1)
+    return torch.where(counts > 0, reduced, input)
+
+
+def _at_least(rank: int, tensor: Tensor) -> Tensor:
+    return tensor.reshape([*[1] * (rank - tensor.dim()), *tensor.shape])
+
+
+REWRITES.update(
+    T=lambda input: input.permute(list(reversed(range(input.dim())))),
+    mT=lambda input: input.transpose(-2, -1),
+    fliplr=lambda input: input.flip(1),
+    flipud=lambda input: input.flip(0),
+    hstack=lambda tensors: torch.cat([_at_least(1, x) for x in tensors], int(tensors[0].dim() > 1)),
+    vstack=lambda tensors: torch.cat([_at_least(2, x) for x in tensors]),
+    column_stack=lambda tensors: torch.cat([x if x.dim() > 1 else x.reshape(-1, 1) for x in tensors], 1),
+    channel_shuffle=lambda input, groups: input.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2),
+    dstack=lambda tensors: torch.cat([torch.atleast_3d(x) for x in tensors], 2),
+    hsplit=lambda input, sections: tensor_split(input, sections, int(input.dim() > 1)),
+    vsplit=lambda input, sections: tensor_split(input, sections, 0),
+    dsplit=lambda input, sections: tensor_split(input, sections, 2),
+    take=lambda input, index: input.reshape(-1)[index],
+    scatter_add=lambda input, dim, index, src: scatter(input, dim, index, src, reduce="add"),
+    index_copy=lambda input, dim, index, source: input.scatter(dim, _spread(index, dim, source), source),
+    index_reduce=lambda input, dim, index, source, reduce, include_self=True: input.scatter_reduce(
+        dim, _spread(index, dim, source), source, reduce, include_self=include_self
+    ),
+)
