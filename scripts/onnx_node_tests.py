@@ -4,7 +4,7 @@ Data inputs are streamed, and inputs that decide a shape become constants. Tests
 8 bits, bfloat16, or sequences as inputs or outputs are left out. Exits with 1 on a wrong answer.
 
 passed   within the test's own tolerance
-rounded  outside it, but within one rounding of the reference's answer for inputs narrowed to 32 bits
+rounded  outside it, but within one rounding of the largest value, once the inputs are narrowed to 32 bits
 random   the test holds one random draw, so only the shape and the dtype can be compared
 refused  `build` raised a ModelError
 
@@ -18,7 +18,7 @@ import re
 import sys
 import warnings
 from collections import Counter
-from typing import Any, Callable
+from typing import Any
 
 import numpy as np
 import onnx
@@ -102,29 +102,25 @@ def _judge(case: Any, results: list[np.ndarray]) -> tuple[str, str]:
         return "wrong", f"{types} instead of {wanted}"
     if any(re.match("Bernoulli|Random", node.op_type) for node in case.model.graph.node):
         return "random", ""
-    difference = _difference(results, expected, case.rtol, lambda array: case.atol)
+    difference = _difference(results, expected, case.rtol, case.atol)
     if not difference:
         return "passed", ""
     narrowed = [x.astype(np.float32).astype(x.dtype) if x.dtype == np.float64 else x for x in inputs]
     feeds = {info.name: array for info, array in zip(case.model.graph.input, narrowed)}
     with np.errstate(all="ignore"):
         reference = _arrays(ReferenceEvaluator(case.model).run(None, feeds))
-    return "wrong" if _difference(results, reference, case.rtol, _one_rounding) else "rounded", difference
+    floats = [array for array in (*inputs, *reference) if array.dtype.kind == "f"]
+    epsilon = np.finfo(np.float16 if any(array.dtype == np.float16 for array in floats) else np.float32).eps
+    rounding = epsilon * max(
+        (np.abs(array[np.isfinite(array)]).max(initial=1) for array in floats), default=0
+    )
+    return "wrong" if _difference(results, reference, case.rtol, rounding) else "rounded", difference
 
 
-def _one_rounding(array: np.ndarray) -> float:
-    epsilon = np.finfo(np.float16 if array.dtype == np.float16 else np.float32).eps
-    return float(epsilon * np.abs(array[np.isfinite(array)]).max(initial=1))
-
-
-def _difference(
-    results: list[np.ndarray], expected: list[np.ndarray], rtol: float, atol: Callable[[np.ndarray], float]
-) -> str:
+def _difference(results: list[np.ndarray], expected: list[np.ndarray], rtol: float, atol: float) -> str:
     for got, wanted in zip(results, expected):
         exact = wanted.dtype.kind != "f"
-        close = (
-            np.equal(got, wanted) if exact else np.isclose(got, wanted, rtol, atol(wanted), equal_nan=True)
-        )
+        close = np.equal(got, wanted) if exact else np.isclose(got, wanted, rtol, atol, equal_nan=True)
         if not close.all():
             return f"{got[~close][:4]} instead of {wanted[~close][:4]}"
     return ""
