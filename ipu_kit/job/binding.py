@@ -65,7 +65,10 @@ def bind(
 def _find_labels(
     key: str, names: Sequence[str], model: Signature, target: str | None, needed: bool
 ) -> str | None:
-    if target is not None:
+    if target not in names and target in model.names and _are_unnamed(names):
+        position = model.names.index(target)
+        return names[position] if position < len(names) else None
+    if target is not None and (target in names or not _are_unnamed(names)):
         if target not in names and needed:
             raise ConfigError(
                 f"target: {key} has no array {target!r}, only {', '.join(names)}.{near_matches(target, names)}"
@@ -85,6 +88,10 @@ def _find_labels(
     return candidates[-1] if candidates else None
 
 
+def _are_unnamed(names: Sequence[str]) -> bool:
+    return all(name.startswith("arr_") for name in names)
+
+
 def _takes_labels(names: Sequence[str], labels: str, model: Signature) -> bool:
     """Whether a model that the job gives no loss for has an input for the labels."""
     others_are_named = any(name in model.names for name in names)
@@ -96,7 +103,7 @@ def _takes_labels(names: Sequence[str], labels: str, model: Signature) -> bool:
 def _last_is_labels(names: Sequence[str]) -> str | None:
     """The labels of a model that computes its own loss."""
     usual = [name for name in _LABEL_NAMES if name in names]
-    return usual[0] if usual else names[-1] if names[-1].startswith("arr_") and len(names) > 1 else None
+    return usual[0] if usual else names[-1] if _are_unnamed(names) and len(names) > 1 else None
 
 
 def _by_name(key: str, names: Sequence[str], model: Signature) -> bool:

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from ipu_kit.capture.bundle import Bundle
+from ipu_kit.capture.onnx_model import declared_inputs
 from ipu_kit.errors import ConfigError, ModelError, near_matches
 from ipu_kit.job.schema import Model
 from ipu_kit.job.user_code import blamed_on, call_factory
@@ -34,8 +36,6 @@ def load_model(section: Model) -> Any:
     if section.hf is not None:
         return _from_hugging_face(section.hf, section.hf_class or "AutoModel", section.args)
     if section.bundle is not None:
-        from ipu_kit.capture.bundle import Bundle
-
         return Bundle(section.bundle)
     return section.onnx
 
@@ -72,15 +72,16 @@ def _from_hugging_face(name: str, class_name: str, args: dict[str, Any]) -> torc
     return model.float()  # The strategy chooses the precision, whatever the weights were saved in.
 
 
-def signature_of(model: Any) -> Signature:
+def signature_of(model: Any, target: str | None = None) -> Signature:
+    if isinstance(model, Bundle):  # For inference it can do without `target`.
+        names = tuple(model.input_names)
+        return Signature(names, tuple(name for name in names if name != target), rows=model.micro_batch_size)
     if isinstance(model, torch.nn.Module):
         return _torch_signature(model)
     return _onnx_signature(model)
 
 
 def _onnx_signature(model: Any) -> Signature:
-    from ipu_kit.capture.onnx_model import declared_inputs
-
     inputs = declared_inputs(model)
     names = tuple(info.name for info in inputs)
     first_axes = [axis.dim_value for info in inputs for axis in info.type.tensor_type.shape.dim[:1]]

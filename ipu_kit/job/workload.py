@@ -53,7 +53,7 @@ class Workload:
         seed_generators(job.seed)
         self.model = load_model(job.model)
         self.loss = self._make_loss()
-        self._signature = signature_of(self.model)
+        self._signature = signature_of(self.model, job.target)
 
     @cached_property
     def strategy(self) -> IpuStrategy:
