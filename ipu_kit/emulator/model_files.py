@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from typing import Iterable, NamedTuple
 
@@ -10,7 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
-from ipu_kit.emulator.exceptions import popart_exception
+from ipu_kit.emulator.exceptions import NotEmulatedError, popart_exception
 
 _NEWEST_IR_VERSION = 6  # of ONNX 1.6, whose checker PopART runs
 _FLOAT_DATA_TAG = bytes([onnx.TensorProto.FLOAT_DATA_FIELD_NUMBER << 3 | 2])
@@ -26,6 +27,10 @@ class Extent(NamedTuple):
 
 
 def read_model(source: str | bytes) -> onnx.ModelProto:
+    return unpack_halves(parse_model(source))
+
+
+def parse_model(source: str | bytes) -> onnx.ModelProto:
     """Load a file if `source` names one, and otherwise parse `source` itself."""
     if not isinstance(source, (str, bytes)):
         raise TypeError(f"expected a file name or a serialised model, got {type(source).__name__}")
@@ -39,6 +44,21 @@ def read_model(source: str | bytes) -> onnx.ModelProto:
         model = onnx.ModelProto()
     if not model.HasField("graph"):
         raise popart_exception(f"{source[:80]!r} is neither the name of an ONNX file nor a serialised model.")
+    return model
+
+
+def unpack_halves(model: onnx.ModelProto) -> onnx.ModelProto:
+    """PopART keeps two float16 values in each element of `int32_data`, against ONNX's one. Make them raw bytes."""
+    attributes = (attribute.t for node in model.graph.node for attribute in node.attribute)
+    for tensor in (*model.graph.initializer, *attributes):
+        if tensor.data_type == onnx.TensorProto.FLOAT16 and tensor.int32_data:
+            size = math.prod(tensor.dims)
+            if len(tensor.int32_data) != (size + 1) // 2:
+                raise NotEmulatedError(
+                    f"Misreading '{tensor.name}', a float16 tensor that is not in raw_data,"
+                )
+            tensor.raw_data = np.array(tensor.int32_data, "<i4").tobytes()[: 2 * size]
+            tensor.ClearField("int32_data")
     return model
 
 
@@ -106,15 +126,17 @@ def drop_data(tensor: onnx.TensorProto) -> None:
 
 
 def store(tensor: onnx.TensorProto, value: np.ndarray, raw: bool = False) -> None:
-    """Fill in a tensor that has no data. PopART's own float32 tensors use `float_data`, where readers look."""
+    """Fill in a tensor that has no data. Unless `raw`, floats go in the fields where PopART puts them."""
     tensor.data_type = helper.np_dtype_to_tensor_dtype(value.dtype)
     tensor.dims[:] = value.shape
-    tensor.raw_data = value.tobytes()
-    if value.dtype == np.float32 and not raw:
+    data = value.tobytes()
+    if raw or value.dtype.kind != "f":
+        tensor.raw_data = data
+    elif value.dtype == np.float16:
+        tensor.int32_data.extend(np.frombuffer(data + bytes(len(data) % 4), "<i4").tolist())
+    else:
         # Packed floats have the wire format of raw bytes. Changing the field's tag is far faster than a list.
-        wire = onnx.TensorProto(raw_data=tensor.raw_data).SerializeToString()
-        tensor.ClearField("raw_data")
-        tensor.MergeFromString(_FLOAT_DATA_TAG + wire[1:])
+        tensor.MergeFromString(_FLOAT_DATA_TAG + onnx.TensorProto(raw_data=data).SerializeToString()[1:])
 
 
 def point_at(tensor: onnx.TensorProto, extent: Extent) -> None:
@@ -132,7 +154,7 @@ def overwrite(extent: Extent, value: np.ndarray) -> None:
 
 def save_externally(model: onnx.ModelProto, names: Iterable[str], path: str) -> None:
     """Move the data of some initializers to a new file."""
-    initializers = {tensor.name: tensor for tensor in model.graph.initializer}
+    initializers = {tensor.name: tensor for tensor in unpack_halves(model).graph.initializer}
     tensors = []
     for name in names:
         if name not in initializers:

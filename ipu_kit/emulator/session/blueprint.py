@@ -48,7 +48,9 @@ class Blueprint:
         optimizer: Optimizer | None = None,
     ) -> None:
         self.data_flow, self.device, self.options = data_flow, device, options
-        model = model_files.read_model(source)
+        model = model_files.parse_model(source)
+        self.raw_initializers = {each.name for each in model.graph.initializer if each.HasField("raw_data")}
+        model_files.unpack_halves(model)
         if optimizer is None and not data_flow.nAnchors():
             raise popart_exception("An InferenceSession needs at least one anchor.")
         option_rules.check_at_construction(options, device, training=optimizer is not None)
@@ -84,7 +86,6 @@ class Blueprint:
         self.probes = self._anchored_probes()
         self.types.update({name: probe.type for name, probe in self.probes.items()})
         self.initializers = {tensor.name for tensor in model.graph.initializer}
-        self.raw_initializers = {each.name for each in model.graph.initializer if each.HasField("raw_data")}
         self.skeleton = self._without_variables(model)
 
     @property
@@ -209,7 +210,9 @@ class Blueprint:
 
     def _anchored_probes(self) -> dict[str, Probe]:
         probes = (
-            find_probes(self.graph, self.variables, self.updater, bool(self.tracked)) if self.updater else {}
+            find_probes(self.graph, self.variables, self.updater, self.data_flow, bool(self.tracked))
+            if self.updater
+            else {}
         )
         for name in sorted({*self.data_flow.anchors()} - {*self.graph.anchors, *probes}):
             if self.updater is None:

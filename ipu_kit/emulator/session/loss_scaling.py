@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ipu_kit.emulator.engine import Graph
+from ipu_kit.emulator.engine import Graph, Node
 from ipu_kit.emulator.enums import GradientTensorTrackingMethod
 from ipu_kit.emulator.exceptions import popart_exception
 from ipu_kit.emulator.optimizers import Optimizer
@@ -15,6 +15,7 @@ FACTOR = "lossScaleUpdateFactor"
 
 _LARGEST_HALF = 65504
 _VIEWS = {"Concat", "Flatten", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
+_WEIGHTED = {"BatchNormalization", "GroupNormalization", "InstanceNormalization"}
 _PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 
 
@@ -47,14 +48,26 @@ def tracked_tensors(graph: Graph, options: SessionOptions, optimizer: Optimizer 
             )
     if named is None:
         products = method is GradientTensorTrackingMethod.ConvAndMatmulGradients
-        nodes = [
-            node for node in graph.nodes if (node.op in _PRODUCTS if products else node.op not in _VIEWS)
-        ]
+        nodes = [node for node in graph.nodes if node.op in _PRODUCTS] if products else _countable(graph)
         named = [name for node in nodes for name in node.reads]
     tracked = sorted({name for name in named if name in graph.differentiated and graph.types[name].is_half})
     if not tracked:
         raise popart_exception("Automatic loss scaling has no FLOAT16 gradient to track.")
     return tracked
+
+
+def _countable(graph: Graph) -> list[Node]:
+    """PopART skips the backward operators that only change a view, or that read the loss scale or a weight."""
+    losses = [node for node in graph.nodes if graph.loss in node.writes]
+    fused = {name for node in losses if node.op == "Nll" for name in node.reads}
+    return [
+        node
+        for node in graph.nodes
+        if node.op not in _VIEWS
+        and node not in losses
+        and not (node.op == "Softmax" and fused.intersection(node.writes))
+        and not (node.op in _WEIGHTED and graph.variables.keys() & node.reads)
+    ]
 
 
 class LossScaler:

@@ -9,7 +9,9 @@ from typing import Callable
 import numpy as np
 
 from ipu_kit import spec
+from ipu_kit.emulator.data_flow import DataFlow
 from ipu_kit.emulator.engine import GRADIENT_PREFIX, Graph, TensorType
+from ipu_kit.emulator.enums import AnchorReturnTypeId
 from ipu_kit.emulator.session.variables import Variables
 from ipu_kit.emulator.tensor_info import type_name
 from ipu_kit.emulator.updates import Updater
@@ -27,7 +29,7 @@ class Probe:
 
 
 def find_probes(
-    graph: Graph, variables: Variables, updater: Updater, scaled_automatically: bool
+    graph: Graph, variables: Variables, updater: Updater, data_flow: DataFlow, scaled_automatically: bool
 ) -> dict[str, Probe]:
     single, loss = np.dtype("float32"), graph.types[str(graph.loss)].dtype
     probes = {
@@ -43,10 +45,12 @@ def find_probes(
         for prefix in updater.streamed_scalars():
             probe = Probe(TensorType(dtype, ()), partial(updater.streamed_scalar, prefix))
             probes[f"{prefix}___default___{type_name(dtype)}"] = probe
-    # Variables are copied to the host last in a micro-batch. Only accumulation puts the update after that.
+    # Variables are copied to the host last in a micro-batch. Accumulation puts the update after that, but
+    # still before the end of the step, when Final anchors are copied.
+    finals = {name for name in data_flow.anchors() if data_flow.art(name).id() is AnchorReturnTypeId.Final}
+    for name, variable in variables.by_name.items():
+        if variable.role != "accumulator" and (name in finals or not updater.reduction.accumulating):
+            probes[name] = Probe(variable.type, partial(variables.on_each_replica, name))
     if not updater.reduction.accumulating:
-        state = [name for name, variable in variables.by_name.items() if variable.role == "state"]
-        for name in (*graph.trained, *state):
-            probes[name] = Probe(variables.by_name[name].type, partial(variables.on_each_replica, name))
         probes.update({f"{_UPDATED_PREFIX}{name}": probes[name] for name in graph.trained})
     return probes

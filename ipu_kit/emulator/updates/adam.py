@@ -34,7 +34,7 @@ class AdamRule(Rule):
     def direction(self, slot: Slot, gradient: torch.Tensor, step: Step) -> torch.Tensor:
         kept_scale = step.loss_scale if self._scaled else 1
         decay = 0 if self._decoupled else slot.values["weightDecay"] * kept_scale
-        return unscale(slot, gradient, step.divisor / kept_scale, decay)
+        return unscale(slot, gradient, step.divisor / kept_scale, decay, step)
 
     def apply(self, slot: Slot, direction: torch.Tensor, step: Step) -> None:
         values, weight = slot.values, slot.tensors[WEIGHT]

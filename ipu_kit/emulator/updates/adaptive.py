@@ -23,7 +23,7 @@ class AdaptiveRule(Rule):
 
     def direction(self, slot: Slot, gradient: torch.Tensor, step: Step) -> torch.Tensor:
         coupled = self.settings["weight_decay_mode"] is WeightDecayMode.L2Regularization
-        return unscale(slot, gradient, step.divisor, slot.values["weightDecay"] if coupled else 0)
+        return unscale(slot, gradient, step.divisor, slot.values["weightDecay"] if coupled else 0, step)
 
     def apply(self, slot: Slot, direction: torch.Tensor, step: Step) -> None:
         change, rate = self._normalize(slot, direction, step), slot.values["learningRate"]

@@ -14,6 +14,7 @@ from ipu_kit.emulator.optimizers import Optimizer
 from ipu_kit.emulator.tensor_info import dtype_named
 
 WEIGHT = "weight"
+UNSCALED = "unscaled"  # a role without a tensor: the gradient once the loss scale is out of it
 
 
 @dataclass(frozen=True)
@@ -95,11 +96,15 @@ class Rule:
             self.apply(slot, self.direction(slot, gradient, step), step)
 
 
-def unscale(slot: Slot, gradient: torch.Tensor, divisor: float, decay: float) -> torch.Tensor:
+def unscale(slot: Slot, gradient: torch.Tensor, divisor: float, decay: float, step: Step) -> torch.Tensor:
     """`gradient / divisor + decay * weight`, in place."""
     if divisor != 1:
         gradient.div_(divisor)
-    return gradient.add_(slot.tensors[WEIGHT], alpha=decay) if decay else gradient
+    if decay:
+        gradient.add_(slot.tensors[WEIGHT], alpha=decay)
+    if UNSCALED in slot.half_roles:
+        step.round_in_place(gradient)
+    return gradient
 
 
 def descend(slot: Slot, change: torch.Tensor, rate: float, keep: float, step: Step) -> None:

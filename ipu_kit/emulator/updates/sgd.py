@@ -59,7 +59,7 @@ class SgdRule(Rule):
         step.store(slot, "combined", "velocity")
         if not self._is_nesterov(slot.name):
             return velocity
-        unscale(slot, gradient, step.divisor, values["weightDecay"]).mul_(values["velocityScaling"])
+        unscale(slot, gradient, step.divisor, values["weightDecay"], step).mul_(values["velocityScaling"])
         return gradient.add_(velocity, alpha=values["momentum"])
 
     def apply(self, slot: Slot, direction: torch.Tensor, step: Step) -> None:

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 
 from ipu_kit.emulator.engine import derive_seed, round_to_half_
+from ipu_kit.emulator.enums import DataType
 from ipu_kit.emulator.exceptions import popart_exception
 from ipu_kit.emulator.optimizers import Optimizer, check_replacement, compiled_settings
 from ipu_kit.emulator.updates.adam import AdamRule
 from ipu_kit.emulator.updates.adaptive import AdaptiveRule
-from ipu_kit.emulator.updates.rule import WEIGHT, Rule, Slot, StateTensor, Step, filled
+from ipu_kit.emulator.updates.rule import UNSCALED, WEIGHT, Rule, Slot, StateTensor, Step, filled
 from ipu_kit.emulator.updates.sgd import SgdRule
 
 _RULES: dict[str, type[Rule]] = {"SGD": SgdRule, "Adam": AdamRule, "Adaptive": AdaptiveRule}
@@ -135,7 +136,12 @@ class Updater:
         state = self.state[name]
         tensors = {WEIGHT: memory[name], **{role: memory[tensor.name] for role, tensor in state.items()}}
         half = {role for role, tensor in state.items() if tensor.initial.dtype == np.float16}
-        return Slot(name, tensors, frozenset(half | {WEIGHT} if name in self._half_weights else half))
+        half_weight = name in self._half_weights
+        half_gradient = name in self._half_sums if self.reduction.accumulating else half_weight
+        # PopART widens a float16 gradient first only if accum_type says float16 and the moments are float32.
+        widened = self._rule.settings["accum_type"] is not DataType.FLOAT and half <= {"velocity"}
+        flags = {WEIGHT: half_weight, UNSCALED: half_gradient and not widened}
+        return Slot(name, tensors, frozenset(half.union(role for role, is_half in flags.items() if is_half)))
 
     def _assign_values(self) -> None:
         """Give each slot its values, and batch the slots whose values are equal."""
