@@ -35,8 +35,7 @@ def describe_for_popart(
         "mode": _mode(spec, largest, settings),
         "weight_decay_mode": "Decay" if rule.decoupled_decay else "L2Regularization",
         "types": {
-            keyword: getattr(settings, name) or "FLOAT"
-            for name, keyword in _TYPE_KEYWORDS[rule.popart_class].items()
+            keyword: _type(name, settings) for name, keyword in _TYPE_KEYWORDS[rule.popart_class].items()
         },
         "loss_scaling": [settings.fixed_loss_scale, settings.loss_scaling != "auto"],
         "clip_norm": _clip_norm(spec, settings),
@@ -75,6 +74,14 @@ def make_popart_optimizer(popart: Any, description: Mapping[str, Any]) -> Any:
 
 def _default_key(key: str) -> str:
     return key if key == "nesterov" else f"default{key[0].upper()}{key[1:]}"
+
+
+def _type(name: str, settings: StateSettings) -> str:
+    if name == "accum_type" and settings.accumulation_factor == 1:
+        # There is no accumulator. Told FLOAT, PopART would take an fp16 gradient for fp32 and skip the cast
+        # before it removes the loss scale, so small gradients would vanish. UNDEFINED is the weight's type.
+        return "UNDEFINED"
+    return getattr(settings, name) or "FLOAT"
 
 
 def _mode(spec: OptimizerSpec, group: Group, settings: StateSettings) -> str:
@@ -144,7 +151,13 @@ def _sgd_clip_scale(spec: OptimizerSpec, settings: StateSettings) -> float:
             "max_grad_norm cannot be used with plain SGD and loss_scaling='auto': PopART clips the gradient "
             "while it is still scaled. Use a fixed loss_scaling, or adamw."
         )
-    return settings.fixed_loss_scale * settings.summed_gradients
+    scale = settings.fixed_loss_scale * settings.summed_gradients
+    if settings.enable_fp16 and scale > 1 and _type("accum_type", settings) != "FLOAT":
+        spec.warn_once(
+            f"With plain SGD, PopART takes the norm of the fp16 gradient times {scale:g}, which overflows "
+            f"above a norm of {256 / scale:g}. Use adamw, or accumulate gradients in FLOAT."
+        )
+    return scale
 
 
 def _refuse_sharded_lamb(spec: OptimizerSpec, tensors: Mapping[str, Sequence[str]]) -> None:

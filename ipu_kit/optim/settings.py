@@ -17,6 +17,8 @@ _STRATEGY_OPTIONS = (
     "max_grad_norm",
     "max_weight_norm",
     "use_no_bias_optimizer",
+    "enable_fp16",
+    "accumulation_factor",
 )
 _MEAN_STRATEGY = "meanAccumulationAndReplicationReductionStrategy"
 
@@ -31,6 +33,8 @@ class StateSettings:
     max_grad_norm: float | None = None
     max_weight_norm: float | None = None
     use_no_bias_optimizer: bool = False
+    enable_fp16: bool = False
+    accumulation_factor: int = 1
     # How many micro-batch gradients reach the update as a sum, to be divided there. 1 with a running mean.
     summed_gradients: int = 1
     # PopTorch's use_combined_accum. It changes only the "poptorch" format: sessions keep a separate velocity.

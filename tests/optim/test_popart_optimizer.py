@@ -25,14 +25,24 @@ def test_each_tensor_gets_its_groups_learning_rate_as_a_variable(name):
     description = json.loads(json.dumps(describe(optimizer, model, loss_scaling=8.0)))
     made = make_popart_optimizer(emulator, description)
     assert made.getLossScalingVal() == 8
-    for tensor, group in {"b0": 0, "b2": 0, "w0": 1, "w2/0": 1, "w2/1": 1}.items():
-        rate = made.learningRates().get(tensor)
-        assert (rate.val(), rate.isConst()) == (pytest.approx(optimizer.param_groups[group]["lr"]), False)
+    biases, weights = (group["lr"] for group in optimizer.param_groups)
+    rate = made.learningRates().getDefault()
+    assert (rate.val(), rate.isConst()) == (pytest.approx(biases), False)
+    [specific] = description["specific"]
+    assert (specific["tensors"], specific["values"]["learningRate"]) == (
+        ["w0", "w2/0", "w2/1"],
+        [weights, False],
+    )
 
 
 def test_plain_sgd_has_a_constant_momentum_and_so_no_state():
     defaults = describe(ik.Optimizer("sgd", dampening=0.5))["defaults"]
     assert (defaults["momentum"], defaults["dampening"]) == ([0, True], [0, True])
+
+
+def test_without_accumulation_popart_is_left_to_widen_half_gradients():
+    types = [describe(ik.Optimizer("adam"), accumulation_factor=factor)["types"] for factor in (1, 2)]
+    assert [each["accum_type"] for each in types] == ["UNDEFINED", "FLOAT"]
 
 
 def test_only_automatic_loss_scaling_is_variable():
@@ -59,6 +69,7 @@ def test_refusals(optimizer, settings, message):
     [
         (ik.Optimizer("momentum"), {"max_grad_norm": 1}, "clips the velocity"),
         (ik.Optimizer("adam", weight_decay=0.1), {"max_grad_norm": 1}, "after adding the weight decay"),
+        (ik.Optimizer("sgd"), {"max_grad_norm": 1, "enable_fp16": True, "loss_scaling": 128}, "a norm of 2"),
         (ik.Optimizer("adamax"), {"use_no_bias_optimizer": True}, "no effect on adamax"),
         (ik.Optimizer("adam"), {"max_weight_norm": 5}, "no effect on adam"),
         (ik.Optimizer("adadelta"), {"accl2_type": "FLOAT16"}, "ignores accl2_type"),
@@ -85,7 +96,7 @@ def test_a_poptorch_optimizers_own_settings_are_honoured():
         "first_order_momentum_accum_type": torch.float16,
     }
     optimizer = as_poptorch(optim.AdamW, model.parameters(), attributes)
-    description = describe(optimizer, model)
+    description = describe(optimizer, model, accumulation_factor=2)
     assert [description[key] for key in ("mode", "loss_scaling", "clip_norm")] == [
         "AdamNoBias",
         [16, True],

@@ -151,6 +151,41 @@ def test_dampening_is_exact_after_a_first_step_in_torch():
     assert_same_weights(model, reference)
 
 
+def test_state_of_a_sharded_weight_is_whole():
+    data, reference, model = batches(6), mlp(), mlp()
+    original, optimizer = grouped_optimizer("adamw", reference), grouped_optimizer("adamw", model)
+    train_in_torch(reference, original, data)
+    train_in_torch(model, optimizer, data[:3])
+    with build(model, optimizer, mesh=[2], scopes={"0": {"shard": {"weight": [-1, 0]}}}) as session:
+        train_in_session(session, data[3:])
+        assert_same_state(session.optimizer_state_dict("torch"), original.state_dict(), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["momentum", "adamw", "adadelta"])
+def test_half_state_stays_close_to_torchs(name):
+    data, reference, model = batches(6), mlp(), mlp()
+    train_in_torch(reference, grouped_optimizer(name, reference), data)
+    optimizer = grouped_optimizer(name, model)
+    train_in_torch(model, optimizer, data[:3])
+    with build(model, optimizer, enable_fp16=True, loss_scaling=64.0, accl1_type="FLOAT16") as session:
+        train_in_session(session, data[3:])
+        assert session.optimizer_state_dict("popart")["Accl1___0.bias"].dtype == np.float16
+        session.sync()
+    assert_same_weights(model, reference, 2e-3)
+
+
+def test_without_bias_correction_the_steps_are_still_counted():
+    model, (x, y) = mlp(), batches(1)[0]
+    before = model[2].bias.detach().clone()
+    (gradient,) = torch.autograd.grad(nn.functional.mse_loss(model(x), y), model[2].bias)
+    optimizer = optim.Adam(model.parameters(), lr=0.1, betas=(0.5, 0.99))
+    with build(model, optimizer, use_no_bias_optimizer=True) as session:
+        session.run(x, y)
+        session.sync()
+    torch.testing.assert_close(model[2].bias.data, before - 0.1 * 0.5 / 0.01**0.5 * gradient.sign())
+    assert optimizer.state[model[2].bias]["step"] == 1
+
+
 def test_a_refused_state_leaves_the_session_as_it_was():
     model = mlp()
     with build(model, grouped_optimizer("adam", model)) as session:
