@@ -64,6 +64,11 @@ def guard_gradients(graph: Graph) -> Graph:
     return result
 
 
+def tensors_with_gradients(graph: Graph) -> set[str]:
+    """Those that lie between a trainable weight and the loss."""
+    return _upstream_of_loss(graph, _downstream_of_trainable_weights(graph))
+
+
 def _downstream_of_trainable_weights(graph: Graph) -> set[str]:
     reached = {name for name, weight in graph.weights.items() if weight.trainable}
     for node in graph.nodes:

@@ -14,7 +14,7 @@ def assign_ipus(graph: Graph, patterns: Mapping[str, Settings]) -> Graph:
     table = ScopeTable(patterns)
     current = Placement()
     placements: dict[Node, Placement] = {}
-    for node, entered in _scopes_entered(graph):
+    for node, entered in scopes_entered(graph):
         cut: dict[str, int] = {}
         for scope in entered:
             if not _is_detour(scope, table):
@@ -26,7 +26,7 @@ def assign_ipus(graph: Graph, patterns: Mapping[str, Settings]) -> Graph:
     return result
 
 
-def _scopes_entered(graph: Graph) -> Iterator[tuple[Node, list[Scope]]]:
+def scopes_entered(graph: Graph) -> Iterator[tuple[Node, list[Scope]]]:
     """Each node with the scopes entered since the one before it, those that hold no node included."""
     nodes = list(graph.data_nodes())
     occupied = {link for scope in {node.scope for node in nodes} for link in scope.chain()}

@@ -69,7 +69,9 @@ def _needing_fp32(graph: Graph, half_nodes: set[Node]) -> set[Node]:
         inputs = [node.inputs[index] for index in _data_inputs(graph, node)]
         sizes = [magnitudes[name] for name in inputs if name in magnitudes]
         sizes += [abs(node.attrs.get("scale", 1.0))] if node.op == "Scale" else []
-        overflows = any(size > LARGEST_HALF and not _may_saturate(graph, node, size, producers) for size in sizes)
+        overflows = any(
+            size > LARGEST_HALF and not _may_saturate(graph, node, size, producers) for size in sizes
+        )
         if any(0 < size < _SMALLEST_NORMAL_HALF for size in sizes):
             wide.update([node, *_sum_of_squares_before(node, producers)])
         elif overflows or (node.op in _KEEP_WIDTH and any(producers.get(name) in wide for name in inputs)):

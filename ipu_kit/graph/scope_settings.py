@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Mapping
 
 from ipu_kit.errors import IpuKitWarning, Problem, near_matches
 from ipu_kit.graph.ir import Graph, Scope

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ipu_kit.errors import ConfigError, IpuKitError, Problem, raise_problems
-from ipu_kit.runtime.devices import announce, choose_device
-from ipu_kit.runtime.intake import Request, take_in
+from ipu_kit.runtime.intake import Intake, Request, finish_intake, lowered, take_in
 from ipu_kit.runtime.launch import Launch, current_launch
-from ipu_kit.runtime.popart.backend import PopartBackend
+from ipu_kit.runtime.opening import open_session
 from ipu_kit.runtime.prepare import Prepared, prepare
 from ipu_kit.runtime.session import Session
+from ipu_kit.runtime.verify import on_one_emulated_micro_batch, verify
 from ipu_kit.strategy.rules import config_problems
 
 if TYPE_CHECKING:
@@ -18,33 +21,54 @@ if TYPE_CHECKING:
 
 
 def build(strategy: IpuStrategy, model: Any, inputs: Any = None, **arguments: Any) -> Session:
-    request = Request(model, inputs, **arguments)
-    launch = current_launch()
+    request, launch = Request(model, inputs, **arguments), current_launch()
     strategy = _with_launchers_replicas(strategy, launch)
-    prepared, problems = _try_to_prepare(strategy, request, launch.world_size)
-    raise_problems(problems)
-    assert prepared is not None
-    device = choose_device(strategy, prepared.num_ipus, launch)
-    announce(device)
-    return Session(prepared, PopartBackend(prepared, device, launch), request.module, launch)
+    with _listing_config_problems(strategy, request):
+        prepared = prepare(strategy, take_in(strategy, request), launch.world_size)
+    raise_problems(prepared.graph.problems)
+    return open_session(prepared, request, launch)
 
 
 def check(
     strategy: IpuStrategy, model: Any, inputs: Any = None, *, verify: bool = False, **arguments: Any
 ) -> list[Problem]:
-    return _try_to_prepare(strategy, Request(model, inputs, **arguments))[1]
+    request = Request(model, inputs, **arguments)
+    try:
+        with _listing_config_problems(strategy, request):
+            intake = lowered(strategy, request)
+            prepared = prepare(strategy, finish_intake(intake, request))
+        problems = prepared.graph.problems
+        return problems or (_verify(strategy, intake, request) if verify else [])
+    except IpuKitError as error:
+        return _problems_of(error)
 
 
-def _try_to_prepare(
-    strategy: IpuStrategy, request: Request, processes: int = 1
-) -> tuple[Prepared | None, list[Problem]]:
+def prepare_all_outputs(strategy: IpuStrategy, intake: Intake, request: Request) -> Prepared:
+    """For a comparison, in training too. `intake` comes from `lowered`."""
+    names = [port.name for port in intake.graph.outputs]
+    return prepare(strategy, finish_intake(intake, replace(request, outputs=request.outputs or names)))
+
+
+def _verify(strategy: IpuStrategy, intake: Intake, request: Request) -> list[Problem]:
+    return verify(
+        on_one_emulated_micro_batch(prepare_all_outputs(strategy, intake, request)), request, intake.example
+    )
+
+
+@contextmanager
+def _listing_config_problems(strategy: IpuStrategy, request: Request) -> Iterator[None]:
     """Even where the model cannot be captured at all, the strategy's own faults are listed with it."""
     try:
-        prepared = prepare(strategy, take_in(strategy, request), processes)
+        yield
     except IpuKitError as error:
-        problem = Problem("config" if isinstance(error, ConfigError) else "capture", str(error))
-        return None, [*config_problems(strategy, training=request.training), *(error.problems or [problem])]
-    return prepared, prepared.graph.problems
+        own = config_problems(strategy, training=request.training)
+        if own:
+            raise_problems(list(dict.fromkeys([*own, *_problems_of(error)])))
+        raise
+
+
+def _problems_of(error: IpuKitError) -> list[Problem]:
+    return error.problems or [Problem("config" if isinstance(error, ConfigError) else "capture", str(error))]
 
 
 def _with_launchers_replicas(strategy: IpuStrategy, launch: Launch) -> IpuStrategy:

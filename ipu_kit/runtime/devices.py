@@ -99,7 +99,7 @@ def announce(device: Device) -> None:
         }
         message = f"Using {names[device.kind]}, not an IPU: {device.fallback_reason}."
         hint = "" if device.kind == "offline" else f" Set device={device.kind!r} to choose it outright."
-        warnings.warn(message + hint, IpuKitWarning, stacklevel=4)
+        warnings.warn(message + hint, IpuKitWarning, stacklevel=5)
 
 
 def ipus_are_configured() -> bool:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ipu_kit.capture.bundle import Bundle
 from ipu_kit.capture.example import Example, common_rows, read_example
 from ipu_kit.capture.onnx_model import capture_onnx
 from ipu_kit.capture.torch_module import capture_module
@@ -19,6 +20,7 @@ from ipu_kit.graph.prune import prune
 from ipu_kit.optim.binding import BoundOptimizer
 from ipu_kit.runtime.arrays import to_numpy
 from ipu_kit.runtime.batching import StepShape
+from ipu_kit.runtime.bundle_inputs import fit_to_example
 
 if TYPE_CHECKING:
     from ipu_kit.strategy import IpuStrategy
@@ -53,13 +55,24 @@ class Intake:
 
 def take_in(strategy: IpuStrategy, request: Request) -> Intake:
     """The lowered graph, with its loss and just the outputs that the session returns."""
-    captured = capture(strategy, request)
-    graph = lower(captured.graph, custom_ops=strategy.custom_ops)
+    return finish_intake(lowered(strategy, request), request)
+
+
+def lowered(strategy: IpuStrategy, request: Request) -> Intake:
+    """The graph in PopART's operators, with all the model's outputs and without a named loss."""
+    intake = capture(strategy, request)
+    if isinstance(request.model, Bundle):
+        return intake
+    return replace(intake, graph=lower(intake.graph, custom_ops=strategy.custom_ops))
+
+
+def finish_intake(intake: Intake, request: Request) -> Intake:
+    graph = intake.graph
     if isinstance(request.loss, str):
-        graph = add_named_loss(graph, request.loss, *_target_of(request, captured.example))
+        graph = add_named_loss(graph, request.loss, *_target_of(request, intake.example))
     elif request.training and graph.loss is None:
         graph = use_own_loss(graph)
-    return replace(captured, graph=_select_outputs(_in_example_order(graph, captured.example), request))
+    return replace(intake, graph=_select_outputs(_in_example_order(graph, intake.example), request))
 
 
 def capture(strategy: IpuStrategy, request: Request) -> Intake:
@@ -67,7 +80,7 @@ def capture(strategy: IpuStrategy, request: Request) -> Intake:
     _check_loss(request)
     example = _example(strategy, request)
     if request.module is None:
-        graph = _capture_onnx(strategy, request, example)
+        graph = _read_graph(strategy, request, example)
         shapes = {name: entry.shape for name, entry in graph.state.items() if entry.is_parameter}
         bound = BoundOptimizer(request.optimizer, dict.fromkeys(shapes), shapes) if request.training else None
         return Intake(_train_only(graph, bound.trained if bound else ()), example, bound)
@@ -127,7 +140,11 @@ def _example(strategy: IpuStrategy, request: Request) -> Example | None:
     return example.micro_batch(strategy.micro_batch_size) if _is_batched(strategy) else example
 
 
-def _capture_onnx(strategy: IpuStrategy, request: Request, example: Example | None) -> Graph:
+def _read_graph(strategy: IpuStrategy, request: Request, example: Example | None) -> Graph:
+    if isinstance(request.model, Bundle):
+        return fit_to_example(
+            request.model.graph(training=request.training), example, strategy.micro_batch_size
+        )
     inputs: Any = None
     if example is not None:
         arrays = {

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Callable
+from typing import Callable, Mapping
 
 import numpy as np
 

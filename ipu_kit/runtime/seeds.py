@@ -9,10 +9,10 @@ from ipu_kit.runtime.prepare import Prepared
 
 
 def is_random(prepared: Prepared) -> bool:
-    has_random_op = any(
-        node.op.startswith("Random") or node.op.endswith("Dropout") for node in prepared.graph.nodes
-    )
-    return has_random_op or prepared.strategy.enable_stochastic_rounding
+    """Whether PopART needs a seed. A custom operator may."""
+    strategy, ops = prepared.strategy, {node.op for node in prepared.graph.nodes}
+    has_random_op = any(op.startswith("Random") or op.endswith("Dropout") for op in ops)
+    return has_random_op or strategy.enable_stochastic_rounding or bool(strategy.custom_ops)
 
 
 def first_seed(prepared: Prepared, launch: Launch) -> int:

@@ -8,18 +8,24 @@ import ipu_kit as ik
 
 
 def pipeline(scopes=None, **options):
-    return emulated(micro_batch_size=2, accumulation_factor=9, enable_pipelining=True, scopes=scopes or {}, **options)
+    return emulated(
+        micro_batch_size=2, accumulation_factor=9, enable_pipelining=True, scopes=scopes or {}, **options
+    )
 
 
 def placed(model, scopes=None, **options):
     """The one (ipu, stage) of each scope."""
     optimizer = ik.Optimizer("sgd")
-    with pipeline(scopes, **options).build(model, rows(2), loss="cross_entropy", optimizer=optimizer) as session:
+    with pipeline(scopes, **options).build(
+        model, rows(2), loss="cross_entropy", optimizer=optimizer
+    ) as session:
         return {scope: place for scope, (place,) in placements(session).items()}
 
 
 def problems(model, scopes, inputs=None):
-    found = pipeline(scopes).check(model, inputs or rows(2), loss="cross_entropy", optimizer=ik.Optimizer("sgd"))
+    found = pipeline(scopes).check(
+        model, inputs or rows(2), loss="cross_entropy", optimizer=ik.Optimizer("sgd")
+    )
     return "\n".join(map(str, found))
 
 
@@ -36,7 +42,10 @@ def linears(place):
         ({"blocks": {"ipu": 1}, "blocks.1": {"ipu": 2}}, [(0, 0), (1, 1), (2, 2), (2, 2), (2, 2), (2, 2)]),
         # At equal depth the later pattern wins.
         ({"blocks.*": {"ipu": 1}, "**.2": {"ipu": 2}}, [(0, 0), (1, 1), (1, 1), (2, 2), (2, 2), (2, 2)]),
-        ({"blocks.1": {"ipu": 1, "stage": 1}, "loss": {"ipu": 0}}, [(0, 0), (0, 0), (1, 1), (1, 1), (1, 1), (0, 2)]),
+        (
+            {"blocks.1": {"ipu": 1, "stage": 1}, "loss": {"ipu": 0}},
+            [(0, 0), (0, 0), (1, 1), (1, 1), (1, 1), (0, 2)],
+        ),
         (
             {"blocks.0": {"ipu": 1}, "blocks.1": {"ipu": 0, "chunk_id": 2}, "head": {"ipu": 1}},
             [(0, 0), (1, 1), (0, 2), (0, 2), (1, 3), (1, 3)],
@@ -117,10 +126,17 @@ def test_impossible_pipelines_are_problems(scopes, message):
 
 @pytest.mark.parametrize("trained", [True, False])
 def test_a_tied_weight_must_stay_on_one_ipu(trained):
-    model = Forward(lambda m, ids: m.head(m.body(m.embed(ids))), embed=nn.Embedding(3, 4), body=nn.Linear(4, 4), head=nn.Linear(4, 3))
+    model = Forward(
+        lambda m, ids: m.head(m.body(m.embed(ids))),
+        embed=nn.Embedding(3, 4),
+        body=nn.Linear(4, 4),
+        head=nn.Linear(4, 3),
+    )
     model.head.weight = model.embed.weight.requires_grad_(trained)
     inputs = torch.tensor([0, 1]), torch.tensor([1, 2])
-    assert "'embed.weight' is used by 'embed' on IPU 0 and 'head' on IPU 1" in problems(model, {"body": {"ipu": 1}}, inputs)
+    assert "'embed.weight' is used by 'embed' on IPU 0 and 'head' on IPU 1" in problems(
+        model, {"body": {"ipu": 1}}, inputs
+    )
     assert problems(model, {"body": {"ipu": 1}, "head": {"ipu": 0}}, inputs) == ""
 
 

@@ -28,7 +28,11 @@ def test_fp16_results_are_close_and_in_the_models_dtype():
 @pytest.mark.parametrize(
     ("options", "head", "embed"),
     [
-        ({"enable_fp16": True, "scopes": {"head": {"precision": "fp32"}}}, TensorProto.FLOAT, TensorProto.FLOAT16),
+        (
+            {"enable_fp16": True, "scopes": {"head": {"precision": "fp32"}}},
+            TensorProto.FLOAT,
+            TensorProto.FLOAT16,
+        ),
         ({"scopes": {"head": {"precision": "fp16"}}}, TensorProto.FLOAT16, TensorProto.FLOAT),
     ],
 )
@@ -64,7 +68,9 @@ def test_attention_masks_survive(masked):
 
 def test_a_fully_masked_row_is_no_nan():
     model = Forward(lambda m, scores, mask: (scores + (1 - mask.float()) * LOWEST).softmax(-1))
-    assert in_half(model, torch.full((1, 4), -100.0), torch.zeros(1, 4, dtype=torch.long)).tolist() == [[0.25] * 4]
+    assert in_half(model, torch.full((1, 4), -100.0), torch.zeros(1, 4, dtype=torch.long)).tolist() == [
+        [0.25] * 4
+    ]
 
 
 @pytest.mark.parametrize(
@@ -88,7 +94,9 @@ def final_loss(loss_scaling):
     y, model = x @ torch.randn(6, 1), nn.Linear(6, 1)
     strategy = emulated(enable_fp16=True, loss_scaling=loss_scaling)
     optimizer = ik.Optimizer("adam", lr=0.05, eps=1e-12)
-    with strategy.build(model, (x, y), loss=lambda a, b: (a - b).pow(2).mean() * 1e-4 * 1e-4, optimizer=optimizer) as session:
+    with strategy.build(
+        model, (x, y), loss=lambda a, b: (a - b).pow(2).mean() * 1e-4 * 1e-4, optimizer=optimizer
+    ) as session:
         for _ in range(150):
             session.run(x, y)
         session.sync()
@@ -104,7 +112,9 @@ def test_underflowing_gradients_need_loss_scaling():
 @pytest.mark.parametrize(("stochastic", "expected"), [(False, 1.0), (True, 1 - 200 * 1e-4)])
 def test_updates_below_half_an_ulp_need_stochastic_rounding(stochastic, expected):
     model = Forward(lambda m, x: (x * m.weight).sum(), weight=nn.Parameter(torch.ones(512)))
-    strategy = emulated(enable_fp16=True, enable_stochastic_rounding=stochastic, random_seed=0, batches_per_step=200)
+    strategy = emulated(
+        enable_fp16=True, enable_stochastic_rounding=stochastic, random_seed=0, batches_per_step=200
+    )
     with strategy.build(model, (torch.ones(1, 512),), optimizer=ik.Optimizer("sgd", lr=1e-4)) as session:
         session.run(torch.ones(200, 512))
         assert session.state_dict()["weight"].mean().item() == pytest.approx(expected, abs=5e-4)

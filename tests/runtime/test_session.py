@@ -9,7 +9,9 @@ import ipu_kit as ik
 
 def trainer(model=None, **options):
     strategy = emulated(**{"micro_batch_size": 2, "accumulation_factor": 2, "random_seed": 0, **options})
-    return strategy.build(model or mlp(), rows(2), loss="cross_entropy", optimizer=ik.Optimizer("adamw", lr=0.01))
+    return strategy.build(
+        model or mlp(), rows(2), loss="cross_entropy", optimizer=ik.Optimizer("adamw", lr=0.01)
+    )
 
 
 def noisy_model(seed=0):
@@ -23,7 +25,9 @@ def train(session, steps):
 
 def test_inference_keeps_row_order_and_the_kind_of_array():
     model, x = mlp(), rows(24)[0]
-    strategy = emulated(micro_batch_size=2, accumulation_factor=3, replicated_graph_count=2, batches_per_step=2)
+    strategy = emulated(
+        micro_batch_size=2, accumulation_factor=3, replicated_graph_count=2, batches_per_step=2
+    )
     with strategy.build(model, (x,)) as session:
         assert session.samples_per_step == 24
         first, second = session.run(x.numpy())["output"], session.run(x=x)["output"]
@@ -55,7 +59,9 @@ def test_without_batching_options_shapes_are_taken_as_they_are():
 @pytest.mark.parametrize("count", [1, 5, 12, 17])
 def test_predict_keeps_padding_out_of_results_and_the_loss(count):
     model, (x, y) = mlp(), rows(count)
-    with emulated(micro_batch_size=3, batches_per_step=2).build(model, (x, y), loss="cross_entropy") as session:
+    with emulated(micro_batch_size=3, batches_per_step=2).build(
+        model, (x, y), loss="cross_entropy"
+    ) as session:
         result = session.predict(x, y)
     expected = model(x).detach()
     torch.testing.assert_close(result, {"output": expected, "loss": nn.functional.cross_entropy(expected, y)})
@@ -71,7 +77,10 @@ def test_the_target_may_stand_anywhere_in_a_dict():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda x, y: (x[:3], y[:3]), r"3 rows, but a step takes 4 \(micro_batch_size 2 x accumulation_factor 2"),
+        (
+            lambda x, y: (x[:3], y[:3]),
+            r"3 rows, but a step takes 4 \(micro_batch_size 2 x accumulation_factor 2",
+        ),
         (lambda x, y: (x[:, :5], y), r"shape \[4, 5\].*built for \[4, 6\]"),
         (lambda x, y: (x, y.float()), "must be int64"),
         (lambda x, y: (x.long(), y), "must be float32"),
@@ -107,7 +116,13 @@ def test_wrong_inputs_are_named_and_change_nothing(change, message):
     ],
 )
 def test_wrong_arguments_to_build_are_named(arguments, message):
-    arguments = {"model": mlp(), "inputs": rows(2), "loss": "cross_entropy", "optimizer": ik.Optimizer("sgd"), **arguments}
+    arguments = {
+        "model": mlp(),
+        "inputs": rows(2),
+        "loss": "cross_entropy",
+        "optimizer": ik.Optimizer("sgd"),
+        **arguments,
+    }
     with pytest.raises(ik.IpuKitError, match=message):
         emulated().build(**arguments)
     assert len(emulated().check(**arguments)) == 1
@@ -146,7 +161,9 @@ def test_a_state_dict_that_does_not_fit_is_refused_whole():
     state = {**mlp(seed=1).state_dict(), "head.weight": torch.zeros(2), "head.bais": torch.zeros(3)}
     del state["head.bias"]
     with trainer() as session:
-        with pytest.raises(ik.CheckpointError, match=r"lacks 'head.bias'.*'head.bais'.*'head.weight' has shape"):
+        with pytest.raises(
+            ik.CheckpointError, match=r"lacks 'head.bias'.*'head.bais'.*'head.weight' has shape"
+        ):
             session.load_state_dict(state)
         assert_same_state(session.state_dict(), mlp().state_dict(), 0)
 
@@ -184,7 +201,12 @@ def test_a_checkpoint_loads_under_another_placement_replica_count_and_precision(
         train(session, range(2))
         session.save(tmp_path)
         expected = np.mean(train(session, range(2, 4)), axis=1)
-    other = {"accumulation_factor": 3, "replicated_graph_count": 2, "enable_pipelining": True, "scopes": {"head": {"ipu": 1}}}
+    other = {
+        "accumulation_factor": 3,
+        "replicated_graph_count": 2,
+        "enable_pipelining": True,
+        "scopes": {"head": {"ipu": 1}},
+    }
     for options, tolerance in ((other, 1e-6), ({**other, "enable_fp16": True, "loss_scaling": 128}, 3e-3)):
         with trainer(mlp(seed=1), **options) as resumed:
             resumed.load(tmp_path)

@@ -82,7 +82,9 @@ def test_batch_norm_follows_each_micro_batch():
     model = nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4), nn.ReLU(), nn.Linear(4, 3))
     reference = copy.deepcopy(model)
     optimizer, reference_optimizer = (torch.optim.SGD(m.parameters(), lr=0.1) for m in (model, reference))
-    strategy = emulated(micro_batch_size=4, accumulation_factor=3, enable_pipelining=True, scopes={"3": {"ipu": 1}})
+    strategy = emulated(
+        micro_batch_size=4, accumulation_factor=3, enable_pipelining=True, scopes={"3": {"ipu": 1}}
+    )
     with strategy.build(model, rows(4), loss="cross_entropy", optimizer=optimizer) as session:
         for step in range(3):
             x, y = rows(12, step)
@@ -96,7 +98,9 @@ def test_batch_norm_follows_each_micro_batch():
 
 
 def dropped_out(seed, steps=2):
-    model = Forward(lambda m, x: {"kept": m.drop(x), "loss": m.fc(x).mean()}, drop=nn.Dropout(0.25), fc=nn.Linear(500, 1))
+    model = Forward(
+        lambda m, x: {"kept": m.drop(x), "loss": m.fc(x).mean()}, drop=nn.Dropout(0.25), fc=nn.Linear(500, 1)
+    )
     strategy = emulated(micro_batch_size=4, replicated_graph_count=2, random_seed=seed)
     ones = torch.ones(8, 500)
     with strategy.build(model, (ones,), optimizer=ik.Optimizer("sgd", lr=0.1), outputs=["kept"]) as session:
@@ -130,7 +134,8 @@ def test_frozen_parameters_and_those_left_out_of_the_optimizer_stay():
     for m in (model, reference):
         m.blocks[1].requires_grad_(False)
     optimizer, reference_optimizer = (
-        torch.optim.AdamW([*m.embed.parameters(), *m.blocks.parameters()], weight_decay=0.5) for m in (model, reference)
+        torch.optim.AdamW([*m.embed.parameters(), *m.blocks.parameters()], weight_decay=0.5)
+        for m in (model, reference)
     )
     with emulated().build(model, rows(4), loss="cross_entropy", optimizer=optimizer) as session:
         session.run(*rows(4))
@@ -146,7 +151,9 @@ def test_a_comparison_of_activations_passes_no_gradient():
     torch.manual_seed(0)
     model = Forward(gated, fc=nn.Linear(6, 3))
     reference = copy.deepcopy(model)
-    with emulated().build(model, rows(4), loss="cross_entropy", optimizer=ik.Optimizer("sgd", lr=1.0)) as session:
+    with emulated().build(
+        model, rows(4), loss="cross_entropy", optimizer=ik.Optimizer("sgd", lr=1.0)
+    ) as session:
         session.run(*rows(4))
         eager_update(reference, torch.optim.SGD(reference.parameters(), lr=1.0), *rows(4))
         assert_same_state(session.state_dict(), reference.state_dict())
@@ -176,7 +183,9 @@ def test_a_micro_batch_of_ignored_targets_adds_zero():
     model, (x, y) = mlp(), rows(4)
     y[:2] = -100
     strategy = emulated(micro_batch_size=2, accumulation_factor=2)
-    with strategy.build(model, (x, y), loss="cross_entropy", optimizer=ik.Optimizer("sgd", lr=1.0)) as session:
+    with strategy.build(
+        model, (x, y), loss="cross_entropy", optimizer=ik.Optimizer("sgd", lr=1.0)
+    ) as session:
         assert session.run(x, y)["loss"][0] == 0
         eager_update(model, torch.optim.SGD(model.parameters(), lr=0.5), x[2:], y[2:])
         assert_same_state(session.state_dict(), model.state_dict())

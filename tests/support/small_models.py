@@ -14,7 +14,9 @@ class Mlp(nn.Module):
     def __init__(self, width=8, depth=3):
         super().__init__()
         self.embed = nn.Linear(6, width)
-        self.blocks = nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(depth)))
+        self.blocks = nn.Sequential(
+            *(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(depth))
+        )
         self.head = nn.Linear(width, 3)
 
     def forward(self, x):

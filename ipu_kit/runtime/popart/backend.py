@@ -57,6 +57,8 @@ class PopartBackend:
             dtype = np.dtype(self._session.getInfo(_LOSS_SCALE_FACTOR).data_type_lcase())
             self._variables[_LOSS_SCALE_FACTOR] = TensorType(dtype, ())
 
+        self._is_random = is_random(prepared)
+        self._first_replica = prepared.step.replicas * launch.rank if graph.training else 0
         self._attached = False
         self._trained = False  # since the last upload, so that PopART's host copies are out of date
         self._parked: dict[str, np.ndarray] = {}  # while detached: variables to upload on attaching
@@ -146,15 +148,18 @@ class PopartBackend:
                 self._write_random_state()
 
     def _read_random_state(self) -> dict[str, Any]:
-        if not self._attached or not is_random(self._prepared):
+        if not self._attached or not self._is_random:
             return dict(self._random_state)
         with translated_errors(self._popart, "Reading the random state"):
-            state = {"seed": self._session.getRandomSeed()}
+            # Each replica adds its index to the seed that is set, and the first one's is read back.
+            state = {"seed": (self._session.getRandomSeed() - self._first_replica) % 2**64}
             if self._prepared.graph.training and self._prepared.strategy.enable_stochastic_rounding:
                 state["generator"] = list(self._session.getRNGState())
         return state
 
     def _write_random_state(self) -> None:
+        if not self._is_random:  # PopART has no seed then, and prints a warning if given one.
+            return
         with translated_errors(self._popart, "Setting the random state"):
             self._session.setRandomSeed(self._random_state["seed"])
             if "generator" in self._random_state:

@@ -6,10 +6,9 @@ request, for the parent to raise.
 
 from __future__ import annotations
 
-import ctypes
 import json
 import os
-import signal
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,6 @@ from ipu_kit.runtime.faults import translated_errors
 from ipu_kit.runtime.popart.program import Program
 
 FAILURE_FILE = "failure.json"
-_PR_SET_PDEATHSIG = 1
 
 
 def compile_offline(program: Program, model: Path, device: Device, cache: Path) -> None:
@@ -39,17 +37,17 @@ def _offline_target(device: Device) -> Any:
     return popart.DeviceManager().createOfflineIPUDevice(options)
 
 
-def _die_with(parent: int) -> None:
-    """No Python code runs here during a compile, so the kernel has to notice that the parent was killed."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != parent:
-            sys.exit(1)
+def _end_with_parent() -> None:
+    """The parent holds stdin open. No Python runs here during a compile, so a shell watches for it to close."""
+    if os.getpgrp() == os.getpid():
+        subprocess.Popen(
+            ["sh", "-c", "read _; kill -9 0"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
 
 
 def main(request_file: Path) -> int:
     request = json.loads(request_file.read_text(encoding="utf-8"))
-    _die_with(request["parent"])
+    _end_with_parent()
     device = Device(**request["device"])
     device.popart().getLogger("devicex").setLevel("INFO")
     try:

@@ -47,11 +47,11 @@ def compile_in_child(
     """Compile into `cache`, holding no IPU. However this ends, no process is left."""
     request = model.with_name("request.json")
     fields = {"program": asdict(program), "device": asdict(device), "model": str(model), "cache": str(cache)}
-    request.write_text(json.dumps({**fields, "parent": os.getpid()}), encoding="utf-8")
+    request.write_text(json.dumps(fields), encoding="utf-8")
     search_path = os.pathsep.join(map(os.path.abspath, sys.path))
     child = subprocess.Popen(
         [sys.executable, "-m", compile_child.__name__, str(request)],
-        stdin=subprocess.DEVNULL,
+        stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         # PopART buffers a log file, and flushes stderr line by line.
@@ -64,6 +64,8 @@ def compile_in_child(
         with suppress(ProcessLookupError, PermissionError):  # Poplar starts compilers of its own.
             os.killpg(child.pid, signal.SIGKILL)
         child.wait()
+        if child.stdin is not None:
+            child.stdin.close()
     if child.returncode:
         raise _failure(request.with_name(compile_child.FAILURE_FILE), child.returncode, last_lines)
 

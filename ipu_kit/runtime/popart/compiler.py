@@ -112,7 +112,9 @@ class Compiler:
         if self._uses_child:
             return nullcontext()
         if self._prepared.strategy.compile_timeout is not None:
-            message = "compile_timeout has no effect here: no compile for the IPU Model or poprun can be stopped."
+            message = (
+                "compile_timeout has no effect here: no compile for the IPU Model or poprun can be stopped."
+            )
             warnings.warn(message, IpuKitWarning, stacklevel=2)
         return relaying_log(self._device.popart())
 
