@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 WEIGHTS, OPTIMIZER, META = FILES = ("weights.safetensors", "optimizer.safetensors", "meta.json")
 
-# Near the start of each file, so that even a damaged checkpoint is known to be ours to replace.
+# Near the start of two of the files, so that even a damaged checkpoint is known to be ours to replace.
 _MARK = "ipu_kit checkpoint"
 _MARK_WITHIN = 256
 _OWN_KEYS = ("format", "format_version", "optimizer_parameters", "checksums")
@@ -122,7 +122,9 @@ def _write_tensors(staging: Path, checkpoint: Checkpoint) -> None:
         )
         weights[name] = tensor.clone() if is_shared else tensor
         storages.add(storage.data_ptr())
-    safetensors.torch.save_file(weights, str(staging / WEIGHTS), {"format": "pt", "written_as": _MARK})
+    # One metadata key a file: safetensors writes several in random order, and equal weights should be
+    # equal bytes. This one is what transformers looks for.
+    safetensors.torch.save_file(weights, str(staging / WEIGHTS), {"format": "pt"})
     arrays = {
         f"{name}/{slot}": np.asarray(array, order="C")
         for name, slots in (checkpoint.optimizer_state or {}).items()
@@ -136,13 +138,10 @@ def _refuse_foreign_files(folder: Path) -> None:
         raise CheckpointError(f"Cannot write the checkpoint {folder}: it is a file. Name a folder.")
     paths = {name: current_file(folder, name) for name in FILES}
     present = [name for name, path in paths.items() if path.exists() and path.stat().st_size]
-    marked = [name for name in present if _is_marked(paths[name])]
-    # People copy the weights alone into folders of their own, so those vouch for no other file.
-    if marked != present and marked in ([], [WEIGHTS]):
-        foreign = next(name for name in present if name not in marked)
+    if present and not any(_is_marked(paths[name]) for name in present):
         raise CheckpointError(
-            f"Cannot write the checkpoint {folder}: its {foreign} was not written by ipu_kit and would be "
-            "overwritten. Name another folder."
+            f"Cannot write the checkpoint {folder}: its {present[0]} is not part of an ipu_kit checkpoint and "
+            "would be overwritten. Name another folder."
         )
 
 

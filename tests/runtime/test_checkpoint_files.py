@@ -51,6 +51,14 @@ def test_round_trip(tmp_path):
     assert json.loads((folder / "meta.json").read_text())["format_version"] == 1
 
 
+def test_equal_checkpoints_are_equal_bytes(tmp_path):
+    contents = set()
+    for _ in range(12):
+        write_checkpoint(tmp_path, numbered(1))
+        contents.add(tuple((tmp_path / name).read_bytes() for name in FILES))
+    assert len(contents) == 1
+
+
 def test_the_weights_load_into_the_plain_model(tmp_path):
     source, target = tied_model(), tied_model()
     write_checkpoint(tmp_path, Checkpoint(source.state_dict()))
@@ -122,7 +130,7 @@ def test_bad_meta_writes_nothing(tmp_path, meta, message):
 @pytest.mark.parametrize("name", FILES)
 def test_a_users_file_of_the_same_name_is_not_overwritten(tmp_path, name):
     (tmp_path / name).write_text('{"mine": 1}')
-    with pytest.raises(ik.CheckpointError, match=f"{name} was not written by ipu_kit"):
+    with pytest.raises(ik.CheckpointError, match=f"{name} is not part of an ipu_kit checkpoint"):
         write_checkpoint(tmp_path, numbered(1))
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, '{"mine": 1}')]
 
