@@ -129,7 +129,7 @@ def _difference(results: list[np.ndarray], expected: list[np.ndarray], rtol: flo
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression on the tests' names")
-    parser.add_argument("-v", "--verbose", action="store_true", help="also list the refusals")
+    parser.add_argument("-v", "--verbose", action="store_true", help="list every test that did not pass")
     arguments = parser.parse_args()
     counts: dict[str, Counter[str]] = {"plain": Counter(), "expanded": Counter()}
     for case in node_tests(arguments.pattern):
@@ -138,7 +138,7 @@ def main() -> int:
         except Exception as error:
             outcome, reason = "crashed", f"{type(error).__name__}: {error}"
         counts["expanded" if "_expanded" in case.name else "plain"][outcome] += 1
-        if outcome != "passed" and (arguments.verbose or outcome != "refused"):
+        if outcome in ("wrong", "crashed") or (arguments.verbose and outcome != "passed"):
             print(f"{outcome} {case.name}: {' '.join(reason.split())[:200]}", file=sys.stderr)
     print(f"| onnx {onnx.__version__} | {' | '.join(OUTCOMES)} |\n|---|{'---|' * len(OUTCOMES)}")
     for kind, count in counts.items():

@@ -33,7 +33,11 @@ _NUMPY_DTYPES: dict[int, np.dtype] = {
     },
 }
 _ONNX_CODES = {dtype: code for code, dtype in _NUMPY_DTYPES.items()}
-_NARROWER = {INT64: INT32, np.dtype(np.uint64): np.dtype(np.uint32), np.dtype(np.float64): FLOAT32}
+_NARROWER: dict[np.dtype, np.dtype] = {
+    INT64: INT32,
+    np.dtype(np.uint64): np.dtype(np.uint32),
+    np.dtype(np.float64): FLOAT32,
+}
 
 
 class Unsupported(ModelError):
@@ -76,8 +80,11 @@ def narrow(dtype: npt.DTypeLike) -> np.dtype:
     return _NARROWER.get(dtype, dtype)
 
 
-def limits(dtype: np.dtype) -> np.finfo | np.iinfo:
-    return np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+def limits(dtype: np.dtype) -> tuple[float, float]:
+    """The lowest and the highest finite value."""
+    if dtype.kind == "f":
+        return float(np.finfo(dtype).min), float(np.finfo(dtype).max)
+    return (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 def clamp(array: np.ndarray) -> np.ndarray:
@@ -85,13 +92,13 @@ def clamp(array: np.ndarray) -> np.ndarray:
     dtype = narrow(array.dtype)
     if dtype == array.dtype:
         return array
-    ends = np.array([limits(dtype).min, limits(dtype).max], array.dtype)
+    ends = np.array(limits(dtype), array.dtype)
     return np.where(np.isfinite(array), np.clip(array, *ends), array).astype(dtype)
 
 
 def first_overflow(array: np.ndarray) -> float | None:
     """A value that narrowing would spoil. Those near the wide type's own limits only mean "no limit"."""
-    narrowed, wide = limits(narrow(array.dtype)), limits(array.dtype)
-    beyond = (array > narrowed.max) | (array < narrowed.min)
-    spoiled = array[beyond & (np.abs(array.astype(np.float64)) < 0.999 * float(wide.max))]
+    low, high = limits(narrow(array.dtype))
+    beyond = (array > high) | (array < low)
+    spoiled = array[beyond & (np.abs(array.astype(np.float64)) < 0.999 * limits(array.dtype)[1])]
     return spoiled.flat[0].item() if spoiled.size else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -26,7 +27,12 @@ from ipu_kit.graph.ir import Graph, Node, Port, Scope, TensorType, Weight
 from ipu_kit.graph.state import StateEntry, Whole
 
 _RESERVED = re.compile("|".join(map(re.escape, spec.reserved_prefixes())))
-_CONSTANT_DTYPES = {"value_float": FLOAT32, "value_floats": FLOAT32, "value_int": INT64, "value_ints": INT64}
+_CONSTANT_DTYPES: dict[str, np.dtype] = {
+    "value_float": FLOAT32,
+    "value_floats": FLOAT32,
+    "value_int": INT64,
+    "value_ints": INT64,
+}
 
 
 def from_onnx(
@@ -85,6 +91,10 @@ def to_array(tensor: TensorProto | SparseTensorProto) -> np.ndarray:
         return dense
     from_code(tensor.data_type)
     try:
+        size = math.prod(tensor.dims)
+        if tensor.data_type == TensorProto.FLOAT16 and 0 < len(tensor.int32_data) == (size + 1) // 2:
+            # PopART's Builder packs two halves into each entry, where ONNX has one.
+            return np.array(tensor.int32_data, "<i4").view("<f2")[:size].reshape(tuple(tensor.dims))
         if tensor.data_type != TensorProto.BFLOAT16:
             return numpy_helper.to_array(tensor)
         bits = np.frombuffer(tensor.raw_data, "<u2") if tensor.raw_data else np.array(tensor.int32_data)

@@ -18,10 +18,10 @@ X = {"x": normal(2, 6)}
 IDS = {"x": np.array([[1, -2, 3]])}
 
 
-def exported(module, *inputs):
+def exported(module, *inputs, opset=17):
     file = io.BytesIO()
     legacy = {"dynamo": False} if torch.__version__ >= "2.5" else {}
-    torch.onnx.export(module, inputs, file, opset_version=17, do_constant_folding=False, **legacy)
+    torch.onnx.export(module, inputs, file, opset_version=opset, do_constant_folding=False, **legacy)
     return file.getvalue()
 
 
@@ -60,6 +60,18 @@ def test_exported_layers_stay_lean(function, expected):
     assert ops(lowered(model))[1:] == expected
     with build(model, (x,)) as session:
         torch.testing.assert_close(*session.run(x).values(), function(x * x))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("shape", "fused"), [((4,), True), ((3, 4), False)])
+def test_layer_norm_of_old_opsets(shape, fused):
+    layer, x = torch.nn.LayerNorm(shape, eps=0.1), torch.randn(2, 3, 4)
+    for parameter in layer.parameters():
+        torch.nn.init.normal_(parameter)
+    model = exported(layer, x, opset=11)
+    assert (ops(lowered(model)) == ["Reshape", "GroupNormalization", "Reshape"]) == fused
+    with build(model, (x,)) as session:
+        torch.testing.assert_close(*session.run(x).values(), layer(x))
 
 
 def test_weights_are_not_folded_and_need_no_values():
@@ -136,7 +148,10 @@ def test_all_problems_are_listed_once_with_their_scopes():
         "y = Concat(x, x)",
         "y = Conv(x, x)",
         "y = Frobnicate(x)",
-    , "y = Softmax<axis = 5>(x)", 'y = Transpose<perm = "a">(x)', "y = ai.graphcore.Gelu<fast = 1>(x)"],
+        "y = Softmax<axis = 5>(x)",
+        'y = Transpose<perm = "a">(x)',
+        "y = ai.graphcore.Gelu<fast = 1>(x)",
+    ],
 )
 def test_malformed_nodes_become_problems(body):
     assert len(lowered(make_model(body, X)).problems) == 1

@@ -153,6 +153,12 @@ def test_builder_scopes_and_placement():
     assert (second.scope.path, second.scope.settings, second.attrs) == (("head",), {"ipu": 1}, {})
 
 
+def test_half_weights_of_a_builder():
+    builder, value = emulator.Builder(), normal(3, 3).astype(np.float16)
+    builder.addOutputTensor(builder.aiOnnx.relu([builder.addInitializedInputTensor(value, "w")]))
+    np.testing.assert_array_equal(capture(builder).weights["w"].value, value)
+
+
 def test_names_that_popart_reserves():
     inputs = {"Gradient___x": X}
     model = make_model(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ipu_kit.graph.dtypes import BOOL
+from ipu_kit.graph.dtypes import BOOL, FLOAT32
 from ipu_kit.graph.lowering.creation import refuse_seed, uniform
 from ipu_kit.graph.lowering.rules import Site, choice, number, rule
 from ipu_kit.graph.lowering.value import Value
@@ -114,5 +114,5 @@ def dropout(
     if site.training:
         return tuple(x.multi_op("Dropout", 1 + site.wants(1), ratio=rate))
     # PopART's Dropout does nothing in an inference session.
-    kept = uniform(site, x.shape) > rate
+    kept = uniform(site, x.shape) > site.constant(rate, FLOAT32)
     return kept.where(x / (1 - rate), 0), kept

@@ -9,7 +9,7 @@ from typing import Callable
 import numpy as np
 
 from ipu_kit.graph.dtypes import BOOL, FLOAT32, INT32, from_code
-from ipu_kit.graph.lowering.fusions import fuse_activation
+from ipu_kit.graph.lowering.fusions import fuse_activation, fuse_layer_norm
 from ipu_kit.graph.lowering.rules import Site, choice, rule
 from ipu_kit.graph.lowering.value import Value
 from ipu_kit.spec import GRAPHCORE_DOMAIN
@@ -22,7 +22,7 @@ def _power(base: Value, exponent: Value) -> Value:
 
 
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
-    "Add": operator.add,
+    "Add": lambda a, b: fuse_layer_norm(a + b),
     "And": operator.and_,
     "Div": operator.truediv,
     "Equal": Value.equals,

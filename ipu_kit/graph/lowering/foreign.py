@@ -17,6 +17,7 @@ from ipu_kit.graph.shapes import GRAPHCORE_TYPED
 
 # Attribute forms of ONNX operators, whose rules take the same names.
 _AS_ONNX = ("DepthToSpace", "Reshape", "Slice")
+GRAPHCORE_OPERATORS = GRAPHCORE_TYPED.union(_AS_ONNX, ["Call"])
 # PopART needs these outputs to be there, whether or not they are read.
 _LEAST_OUTPUTS = {"GroupNormalization": 3, "Ctc": 2}
 
@@ -25,16 +26,18 @@ def rule_for(node: Node, custom_ops: Mapping[str, Any]) -> Rule | None:
     for name, custom in custom_ops.items():
         if node.op == name or (node.op, node.domain) == (custom["popart_op"], custom["domain"]):
             return Rule(functools.partial(_custom, custom), None, "")
-    if node.domain != spec.GRAPHCORE_DOMAIN:
+    entry = spec.operator(node.op, node.domain) if node.domain == spec.GRAPHCORE_DOMAIN else None
+    if entry is None:
         return None
+    if node.op not in GRAPHCORE_OPERATORS:
+        return Rule(
+            functools.partial(_custom, {"popart_op": node.op, "domain": node.domain, "version": 1}), None, ""
+        )
     if node.op in _AS_ONNX:
         return RULES[node.op]
     if node.op == "Call":
         return Rule(_call, frozenset({"callee"}), "")
-    entry = spec.operator(node.op, node.domain)
-    return (
-        Rule(_graphcore, frozenset(entry["attributes"]), "") if entry and node.op in GRAPHCORE_TYPED else None
-    )
+    return Rule(_graphcore, frozenset(entry["attributes"]), "")
 
 
 def _graphcore(site: Site, *inputs: Value | None, **attrs: Any) -> tuple[Value, ...]:
@@ -56,7 +59,7 @@ def _custom(custom: Any, site: Site, /, *inputs: Value | None, **attrs: Any) -> 
     emitter, node = site.walk.emitter, site.node
     if not all(name in emitter.graph.types for name in node.outputs):
         fix = "Declare them: with `setType` in its torch symbolic, or as value_info in an ONNX file."
-        raise Unsupported("The types and shapes of this custom operator's outputs are not known.", fix)
+        raise Unsupported("The types and shapes of its outputs are not known.", fix)
     emitter.keep(
         replace(
             emitter.origin,

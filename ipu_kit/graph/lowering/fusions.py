@@ -1,10 +1,11 @@
-"""Recognises GELU and SiLU where they are spelled out, since each is one fast operator on an IPU."""
+"""Recognises GELU, SiLU and LayerNorm where they are spelled out, since an IPU has a fast operator for each."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Iterator
 
+from ipu_kit.graph.lowering.normalization import normalize_rows
 from ipu_kit.graph.lowering.value import Value
 
 _DEPTH = 3  # of products within products: enough for 0.044715 * x * x * x
@@ -21,6 +22,40 @@ def fuse_activation(product: Value) -> Value:
     return product
 
 
+def fuse_layer_norm(total: Value) -> Value:
+    """The same for a sum that ends a LayerNorm over the last axis, as exported before opset 17."""
+    for product, bias in _both_orders(total, "Add"):
+        for standardized, scale in _both_orders(product, "Mul"):
+            if scale.shape == bias.shape == total.shape[-1:] and (found := _standardized(standardized)):
+                x, epsilon = found
+                return normalize_rows(x, scale, bias, epsilon) if x.shape == total.shape else total
+    return total
+
+
+def _standardized(value: Value) -> tuple[Value, float] | None:
+    """The x and the epsilon of (x - mean) / sqrt(variance + epsilon)."""
+    if not (value.is_float and (quotient := _inputs(value, "Div"))):
+        return None
+    centered, root = quotient
+    difference, radicand = _inputs(centered, "Sub"), _inputs(root, "Sqrt")
+    if not (difference and radicand and _row_mean_of(difference[1]) == difference[0]):
+        return None
+    for variance, epsilon in _both_orders(radicand[0], "Add"):
+        squares = _row_mean_of(variance)
+        if squares and epsilon.scalar is not None and _is_product(squares, 1, [centered, centered]):
+            return difference[0], epsilon.scalar
+    return None
+
+
+def _row_mean_of(mean: Value) -> Value | None:
+    return next((x for x in _inputs(mean, "ReduceMean") if mean.shape == (*x.shape[:-1], 1)), None)
+
+
+def _both_orders(value: Value, op: str) -> Iterator[tuple[Value, Value]]:
+    inputs = _inputs(value, op)
+    return zip(inputs, inputs[::-1])
+
+
 def _inputs(value: Value, *ops: str) -> list[Value]:
     node = value.producer
     return [value.named(name) for name in node.inputs] if node and node.op in ops and not node.domain else []
@@ -33,16 +68,14 @@ def _near_factors(product: Value) -> list[Value]:
 def _gates(gate: Value) -> list[tuple[str, Value, float]]:
     """Each (op, x, c) for which op(x) is c * x * gate."""
     found = [("Swish", x, 1.0) for x in _inputs(gate, "Sigmoid")]
-    terms = _inputs(gate, "Add")
-    for one, curve in zip(terms, terms[::-1]):
+    for one, curve in _both_orders(gate, "Add"):
         if one.scalar != 1:
             continue
         for inner in _inputs(curve, "Erf"):
             found += [("GeluErf", x, 0.5) for x in _scaled(inner, math.sqrt(0.5))]
         for inner in _inputs(curve, "Tanh"):
             for total in _scaled(inner, math.sqrt(2 / math.pi)):
-                parts = _inputs(total, "Add")
-                pairs = zip(parts, parts[::-1])
+                pairs = _both_orders(total, "Add")
                 found += [("Gelu", x, 0.5) for x, cube in pairs if _is_product(cube, 0.044715, [x, x, x])]
     return found
 
@@ -69,6 +102,6 @@ def _expand(value: Value, leaves: Container[Value], depth: int) -> tuple[float, 
             return left * right, left_names + right_names
         if node.op == "Div" and right and not right_names:
             return left / right, left_names
-        if node.op == "Pow" and right == 3 and not right_names:
-            return left**3, left_names * 3
+        if node.op == "Pow" and right in (2, 3) and not right_names:
+            return left**right, left_names * int(right)
     return 1.0, [value.name]

@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from ipu_kit.graph.dtypes import FLOAT32, Unsupported
 from ipu_kit.graph.lowering.reductions import l2_norm
 from ipu_kit.graph.lowering.rules import Site, choice, rule
@@ -20,6 +18,12 @@ def _group_norm(x: Value, scale: Value, bias: Value, groups: int, epsilon: float
     scale, bias = scale.cast(x.dtype), bias.cast(x.dtype)
     attrs = {"num_groups": groups, "epsilon": epsilon}
     return x.multi_op("GroupNormalization", 3, scale, bias, domain=GRAPHCORE_DOMAIN, **attrs)
+
+
+def normalize_rows(x: Value, scale: Value, bias: Value, epsilon: float) -> Value:
+    """LayerNorm over the trailing axes that `scale` covers."""
+    rows = x.reshape([-1, scale.size])
+    return _group_norm(rows, scale.reshape([-1]), bias.reshape([-1]), 1, epsilon)[0].reshape(x.shape)
 
 
 def _moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
@@ -42,13 +46,10 @@ def layer_norm(
 ) -> tuple[Value, ...]:
     axis = x.axis(axis)
     width = math.prod(x.shape[axis:])
-    rows = x.reshape([math.prod(x.shape[:axis]), width])
     if all(part.size == width and part.rank <= x.rank - axis for part in (scale, bias) if part):
-        shift = bias.reshape([width]) if bias else x.full([width], 0)
-        y = _group_norm(rows, scale.reshape([width]), shift, 1, epsilon)[0].reshape(x.shape)
+        y = normalize_rows(x, scale, bias or x.full([width], 0), epsilon)
     else:
-        y = _group_norm(rows, x.full([width], 1), x.full([width], 0), 1, epsilon)[0].reshape(x.shape)
-        y = y * scale + (bias or 0)
+        y = normalize_rows(x, x.full([width], 1), x.full([width], 0), epsilon) * scale + (bias or 0)
     if not (site.wants(1) or site.wants(2)):
         return (y,)
     mean, variance = _moments(x, range(axis, x.rank))
@@ -144,7 +145,7 @@ def mean_variance_norm(
 def lp_norm(site: Site, x: Value, *, axis: int = -1, p: int = 2) -> Value:
     choice("p", p, (1, 2))
     norm = l2_norm(x, [axis], 1) if p == 2 else x.op("Abs").reduce("Sum", [axis], keepdims=1)
-    return x / norm.equals(0).where(np.array(1), norm)
+    return x / norm.equals(0).where(1, norm)
 
 
 @rule("LRN")

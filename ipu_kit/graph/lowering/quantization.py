@@ -30,7 +30,7 @@ def _centered(x: Value, zero: Value | None, axis: int, block_size: int = 0) -> V
 
 def _saturated(x: Value, zero: Value | None, dtype: np.dtype) -> Value:
     shifted = x.cast(FLOAT32).round() + (zero.cast(FLOAT32) if zero else 0)
-    return shifted.clip(limits(dtype).min, limits(dtype).max).cast(dtype)
+    return shifted.clip(*limits(dtype)).cast(dtype)
 
 
 @rule("QuantizeLinear", note=_WHOLE_BYTES)

@@ -9,7 +9,7 @@ from typing import Callable
 
 import numpy as np
 
-from ipu_kit.graph.dtypes import BOOL, FLOAT32, INT32, INT64, Unsupported, limits
+from ipu_kit.graph.dtypes import FLOAT32, INT32, INT64, Unsupported, limits
 from ipu_kit.graph.lowering.rules import Site, ints, rule
 from ipu_kit.graph.lowering.shaping import pad
 from ipu_kit.graph.lowering.value import Value, concat
@@ -25,7 +25,7 @@ def l2_norm(x: Value, axes: Sequence[int], keepdims: int) -> Value:
 
 
 def _finite(x: Value) -> Value:
-    return x.clip(limits(x.dtype).min, limits(x.dtype).max)
+    return x.clip(*limits(x.dtype))
 
 
 def extreme(op: str, x: Value, axes: Sequence[int], keepdims: int) -> Value:
@@ -96,7 +96,7 @@ def reduce(
     if x.size:
         return function(x, chosen, keepdims).cast(x.dtype)
     if not x.is_float and not math.isfinite(of_nothing):
-        low, high = (False, True) if x.dtype == BOOL else (limits(x.dtype).min, limits(x.dtype).max)
+        low, high = limits(x.dtype)
         of_nothing = high if of_nothing > 0 else low
     return x.full(np.zeros(x.shape).sum(tuple(chosen), keepdims=bool(keepdims)).shape, of_nothing)
 

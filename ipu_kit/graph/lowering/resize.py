@@ -102,7 +102,7 @@ def _resize(
             outside.append(x.constant((sources < 0) | (sources > a.old - 1), BOOL).along(a.axis, x.rank))
     for mask in outside:
         y = mask.where(extrapolation_value, y)
-    return y if y.dtype == x.dtype else y.round().clip(limits(x.dtype).min, limits(x.dtype).max).cast(x.dtype)
+    return y if y.dtype == x.dtype else y.round().clip(*limits(x.dtype)).cast(x.dtype)
 
 
 def _axes(

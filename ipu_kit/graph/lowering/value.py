@@ -172,10 +172,10 @@ class Value:
         return self.op("Where", chosen.widened(), other.widened()).cast(model.dtype)
 
     def maximum(self, other: Operand) -> Value:
-        return self.op("Max", other) if self.is_float else (self > other).where(self, other)
+        return self.op("Max", other) if self.is_float else (self > self.like(other)).where(self, other)
 
     def minimum(self, other: Operand) -> Value:
-        return self.op("Min", other) if self.is_float else (self < other).where(self, other)
+        return self.op("Min", other) if self.is_float else (self < self.like(other)).where(self, other)
 
     def clip(self, low: float, high: float) -> Value:
         return self.op("Clip", low, high) if self.is_float else self.maximum(low).minimum(high)
@@ -198,16 +198,16 @@ class Value:
     def equals(self, other: Operand) -> Value:
         return self._widened_op("Equal", other)
 
-    def __lt__(self, other: Operand) -> Value:
+    def __lt__(self, other: Value | int) -> Value:
         return self._widened_op("Less", other)
 
-    def __gt__(self, other: Operand) -> Value:
+    def __gt__(self, other: Value | int) -> Value:
         return self._widened_op("Greater", other)
 
-    def __le__(self, other: Operand) -> Value:
+    def __le__(self, other: Value | int) -> Value:
         return (self < other) | self.equals(other) if self.is_float else ~(self > other)
 
-    def __ge__(self, other: Operand) -> Value:
+    def __ge__(self, other: Value | int) -> Value:
         return self.like(other) <= self
 
     def __add__(self, other: Operand) -> Value:
