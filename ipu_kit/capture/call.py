@@ -30,6 +30,11 @@ class Call:
         return list(tensors_in((self.args, self.kwargs)))
 
 
+def words(text: str) -> frozenset[str]:
+    """A set of function names."""
+    return frozenset(text.split())
+
+
 _ALIASES = {
     "H": "T",
     "mH": "mT",
@@ -52,11 +57,13 @@ _ALIASES = {
     "arctanh": "atanh",
     "data": "detach",
     "linalg_matmul": "matmul",
-    **{f"special_{name}": name for name in "expm1 exp2 erfc sinc xlogy log1p logit".split()},
+    **{f"special_{name}": name for name in words("expm1 exp2 erfc sinc xlogy log1p logit")},
 }
 
 
 def name_of(func: Any) -> str:
+    if func is Tensor.where:
+        return "Tensor.where"  # its arguments come in another order than the function's
     name = getattr(func, "__name__", "")
     if name == "__set__":
         return f"set {func.__self__.__name__}"

@@ -9,6 +9,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ipu_kit.capture.call import words
 from ipu_kit.capture.tensors import lazy_zeros, map_tensors, tensors_in
 from ipu_kit.capture.torchscript import is_recording
 
@@ -16,17 +17,19 @@ from ipu_kit.capture.torchscript import is_recording
 SHAPE_ONLY = frozenset(
     [f"{fill}_like" for fill in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")]
     + [f"new_{fill}" for fill in ("empty", "empty_strided", "zeros", "ones", "full", "tensor")]
+    + ["new"]
 )
 # torch also tags operators as random that merely could be, such as attention with its dropout off.
-_RANDOM = frozenset(
+_RANDOM = words(
     "rand rand_like randn randn_like randint randint_like randperm random bernoulli normal uniform multinomial "
     "exponential geometric cauchy log_normal poisson binomial native_dropout _standard_gamma "
-    "_sample_dirichlet".split()
+    "_sample_dirichlet"
 )
-_VALUE_DEPENDENT_SHAPE = frozenset(
+_VALUE_DEPENDENT_SHAPE = words(
     "nonzero masked_select unique_dim unique_consecutive _unique _unique2 bincount repeat_interleave "
-    "_pack_padded_sequence".split()
+    "_pack_padded_sequence"
 )
+_UNINITIALIZED = words("empty empty_like empty_strided new_empty new_empty_strided")
 _WORTH_SKIPPING = 1 << 14  # elements; below this the real operator is faster than its meta kernel
 
 
@@ -100,6 +103,8 @@ class Dataflow(TorchDispatchMode):
         self.events.random |= name in _RANDOM
         skip = hollow and not func.is_view and any(tensor.numel() > _WORTH_SKIPPING for tensor in operands)
         result = _without_computing(func, args, kwargs) if skip else func(*args, **kwargs)
+        if name in _UNINITIALIZED:
+            result.zero_()  # leftovers in memory must not become constants of the graph
         for tensor in tensors_in(result):
             memory = self.memory(tensor)
             is_new = name == "lift_fresh" or all(memory is not other for other in given)

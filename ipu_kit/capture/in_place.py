@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ipu_kit.capture.call import words
+
 # These change a tensor's shape or autograd state, and leave its memory alone.
-METADATA_WRITES = frozenset("squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ detach_".split())
+METADATA_WRITES = words("squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ detach_")
 
 _OPERATORS = {
     "__iadd__": "add_",
@@ -54,9 +56,9 @@ _NEW_CONTENTS: dict[str, Callable[..., Tensor]] = {
     "bernoulli_": _bernoulli,
     "exponential_": _exponential,
 }
-RANDOM_WRITES = frozenset(
+RANDOM_WRITES = words(
     "uniform_ normal_ bernoulli_ exponential_ random_ geometric_ cauchy_ log_normal_ dropout_ "
-    "feature_dropout_ alpha_dropout_ feature_alpha_dropout_".split()
+    "feature_dropout_ alpha_dropout_ feature_alpha_dropout_"
 )
 
 

@@ -12,27 +12,26 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, wrap_torch_function
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils.hooks import RemovableHandle
 
 from ipu_kit.capture import in_place, indexing, value_checks
-from ipu_kit.capture.call import Call, name_of
+from ipu_kit.capture.call import Call, name_of, words
 from ipu_kit.capture.dataflow import SHAPE_ONLY, Dataflow, is_mask
 from ipu_kit.capture.findings import Findings
 from ipu_kit.capture.model_state import Slot, traced_copy
-from ipu_kit.capture.patching import patched
 from ipu_kit.capture.recorder import Recorder
 from ipu_kit.capture.rewrites import Refusal, find_rewrite
-from ipu_kit.capture.tensors import map_leaves, map_tensors
+from ipu_kit.capture.tensors import map_leaves, map_tensors, tensors_in, watched
 from ipu_kit.capture.torchscript import Tracer
 from ipu_kit.capture.writes import Writes
 
 # These run outside the trace, so that sizes are plain ints, as in eager PyTorch.
-_METADATA = frozenset(
+_METADATA = words(
     "shape size dim ndim ndimension numel nelement __len__ dtype device layout stride storage_offset "
     "is_contiguous is_floating_point is_complex is_cuda is_cpu is_meta is_nested is_sparse is_quantized is_leaf "
     "requires_grad requires_grad_ grad_fn element_size data_ptr untyped_storage __hash__ __repr__ __format__ "
-    "retain_grad result_type _version _base".split()
+    "retain_grad result_type _version _base"
 )
 _VALUE_READS = {
     "__bool__": "A branch or bool()",
@@ -91,13 +90,9 @@ class Interceptor(TorchFunctionMode):
             **dict.fromkeys(_VALUE_READS, self._read_value),
         }
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        # torch 2.0 does not show basic indexing to a mode.
-        hidden = ("__getitem__", "__setitem__") if torch.__version__ < "2.2" else ()
-        overridable = wrap_torch_function(lambda tensor, *_: (tensor,))
-        with patched(Tensor, **{name: overridable(getattr(Tensor, name)) for name in hidden}), self:
-            yield
+    @property
+    def is_on(self) -> bool:
+        return self in _get_current_function_mode_stack()
 
     @contextmanager
     def off(self) -> Iterator[None]:
@@ -115,7 +110,14 @@ class Interceptor(TorchFunctionMode):
             func, name = Tensor.float, "float"
         with self.recorder.tracer.paused():
             call = Call(func, name, *map_leaves(self.substitute, (tuple(args), dict(kwargs or {}))))
-            return call.run() if name in _METADATA else self._handle(call)
+            return call.run() if name in _METADATA else self.handed_out(self._handle(call))
+
+    def handed_out(self, result: Any) -> Any:
+        """Make sure that indexing into what the model gets comes back here. Its own tensors stay as they are."""
+        for tensor in tensors_in(result):
+            if self._flow.varies(tensor) or self._flow.memory(tensor).writable:
+                watched(tensor)
+        return result
 
     def substitute(self, leaf: Any) -> Any:
         """What the trace uses in place of an argument, which the model may have kept outside its modules."""
@@ -128,7 +130,7 @@ class Interceptor(TorchFunctionMode):
         if id(leaf) in self._stand_ins:
             return self._stand_ins[id(leaf)]
         is_foreign = not leaf.is_cpu or (leaf.dtype in self._widened and not self._flow.varies(leaf))
-        return traced_copy(leaf) if is_foreign else leaf
+        return traced_copy(leaf) if is_foreign else self.handed_out(leaf)
 
     def _handle(self, call: Call) -> Any:
         if getattr(call.func, "__globals__", None) is vars(torch.nn.functional):

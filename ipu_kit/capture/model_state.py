@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ipu_kit.capture.tensors import dtype_name, lazy_zeros, to_array
+from ipu_kit.capture.tensors import dtype_name, lazy_zeros, to_array, watched
 from ipu_kit.errors import ModelError, Problem, raise_problems
 from ipu_kit.graph.onnx_import import safe_name
 from ipu_kit.graph.state import StateEntry, Whole
@@ -85,7 +85,7 @@ class ModelState:
                 vars(stand_in).update(vars(tensor))
             elif not tensor.is_meta:
                 stand_in = stand_in.clone()  # BatchNorm writes to its statistics
-            self._slots[id(tensor)] = Slot(tensor, stand_in, [], persistent, trainable)
+            self._slots[id(tensor)] = Slot(tensor, watched(stand_in), [], persistent, trainable)
         return self._slots[id(tensor)]
 
     def _add_module(self, path: str, module: torch.nn.Module) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ipu_kit.capture.findings import Findings
+from ipu_kit.capture.patching import patched
 from ipu_kit.capture.sites import forward_line
 from ipu_kit.capture.tensors import tensors_in
 from ipu_kit.errors import Problem
@@ -22,15 +23,17 @@ class ModuleChecks:
         self._paths = {module: path for path, module in model.named_modules()}
         self._findings = findings
         self._input_names = {id(tensor): name for name, tensor in batched_inputs.items()}
+        self._hooked: set[nn.Module] = set()
         self._running: list[nn.Module] = []
         self._generators = _generator_positions()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         with ExitStack() as cleanup:
-            cleanup.callback(random.setstate, random.getstate())
-            cleanup.callback(np.random.set_state, np.random.get_state())
             for module in self._paths:
+                if module._backward_hooks or module._backward_pre_hooks:
+                    self._hooked.add(module)
+                    cleanup.enter_context(patched(module, _backward_hooks={}, _backward_pre_hooks={}))
                 cleanup.enter_context(module.register_forward_pre_hook(self._before, with_kwargs=True))
                 cleanup.enter_context(module.register_forward_hook(self._after))
             yield
@@ -39,7 +42,7 @@ class ModuleChecks:
         self._check_generators()
         self._running.append(module)
         self._check_layout(module, next(tensors_in((args, kwargs)), None))
-        if (module._backward_hooks or module._backward_pre_hooks) and _has_gradient(module, args):
+        if module in self._hooked and _has_gradient(module, args):
             message = "This module has a backward hook, which would not run on the device."
             self._findings.report(message, "Remove the hook for the build.", "gradient")
         if _averages_cumulatively(module):
@@ -68,6 +71,15 @@ class ModuleChecks:
         message = "forward draws from Python's or NumPy's random numbers. A static graph would keep one draw."
         fix = "Draw with torch.rand or torch.randn, or before the model, or turn this augmentation off."
         self._findings.add(Problem("capture", message, fix, self._paths[module], forward_line(module)))
+
+
+@contextmanager
+def preserved_generators() -> Iterator[None]:
+    """Leave the global random numbers of torch, NumPy and Python where they were."""
+    with torch.random.fork_rng(devices=[]), ExitStack() as cleanup:
+        cleanup.callback(random.setstate, random.getstate())
+        cleanup.callback(np.random.set_state, np.random.get_state())
+        yield
 
 
 def _generator_positions() -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ipu_kit.capture import value_checks
 from ipu_kit.capture.bindings import Bindings
-from ipu_kit.capture.call import Call
+from ipu_kit.capture.call import Call, words
 from ipu_kit.capture.dataflow import SHAPE_ONLY, Dataflow, Events
 from ipu_kit.capture.findings import SHAPE_FIX, Findings
 from ipu_kit.capture.rewrites import OnnxOp, Refusal, find_rewrite, promoted
@@ -20,10 +20,10 @@ from ipu_kit.capture.torchscript import Tracer, onnx_symbolic
 # Each is one ONNX operator that is given the shape of the result.
 _TO_SHAPE = {
     **dict.fromkeys(
-        "view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze".split(), "Reshape"
+        words("view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze"), "Reshape"
     ),
-    **dict.fromkeys("atleast_1d atleast_2d atleast_3d".split(), "Reshape"),
-    **dict.fromkeys("expand expand_as broadcast_to".split(), "Expand"),
+    **dict.fromkeys(words("atleast_1d atleast_2d atleast_3d"), "Reshape"),
+    **dict.fromkeys(words("expand expand_as broadcast_to"), "Expand"),
 }
 
 
@@ -65,7 +65,7 @@ class Recorder:
 
     def record(self, call: Call) -> Any:
         """Leave the call to the tracer and the exporter."""
-        call = call.with_arguments(*map_tensors(self._input, (call.args, call.kwargs)))
+        call = call.with_arguments(*map_tensors(self.operand, (call.args, call.kwargs)))
         values = [self.bindings.value(tensor) for tensor in call.operands]
         self.flow.events = Events()
         try:
@@ -119,14 +119,14 @@ class Recorder:
             self.bindings.bind(tensor, self.bindings.value(torch.zeros_like(tensor)))
         return result
 
-    def _input(self, tensor: Tensor) -> Tensor:
+    def operand(self, tensor: Tensor) -> Tensor:
         """ONNX has no `no_grad`, so what is read under it is detached."""
         return (
             self.bindings.detach(tensor) if tensor.requires_grad and not torch.is_grad_enabled() else tensor
         )
 
     def _emit(self, result: Tensor, node: OnnxOp) -> Tensor:
-        inputs = [self._input(tensor) for tensor in node.inputs if tensor is not None]
+        inputs = [self.operand(tensor) for tensor in node.inputs if tensor is not None]
         self.bindings.emit([result], inputs, onnx_symbolic(node.op, node.attrs))
         return result
 
@@ -138,7 +138,7 @@ class Recorder:
         if result is source:
             return result
         if result.shape == source.shape:
-            self.bindings.bind(result, self.bindings.value(self._input(source)))
+            self.bindings.bind(result, self.bindings.value(self.operand(source)))
             return result
         attrs = {"allowzero": 1} if op == "Reshape" and 0 in result.shape else {}
         return self._emit(result, OnnxOp(op, [source, torch.tensor(result.shape, dtype=torch.int64)], attrs))

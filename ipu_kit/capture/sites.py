@@ -163,4 +163,6 @@ class ScopeTracker:
 
 
 def _shared(first: tuple[str, ...], second: tuple[str, ...]) -> int:
-    return len(os.path.commonprefix([first, second]))
+    """The length of their common beginning."""
+    differences = (depth for depth, (one, other) in enumerate(zip(first, second)) if one != other)
+    return next(differences, min(len(first), len(second)))

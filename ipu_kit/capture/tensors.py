@@ -50,3 +50,23 @@ def lazy_zeros(like: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Te
     extent = 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.stride()))
     memory = torch.from_numpy(np.zeros(extent * result.element_size(), np.uint8))
     return result.set_(memory.untyped_storage(), 0, like.shape, like.stride())
+
+
+class _WatchedTensor(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+
+class _WatchedParameter(torch.nn.Parameter):
+    pass
+
+
+_WATCHED = (
+    {torch.Tensor: _WatchedTensor, torch.nn.Parameter: _WatchedParameter} if torch.__version__ < "2.2" else {}
+)
+
+
+def watched(tensor: torch.Tensor) -> torch.Tensor:
+    """The same object. torch 2.0 shows plain indexing to a mode only for subclasses, so there it becomes one."""
+    if type(tensor) in _WATCHED:
+        tensor.__class__ = _WATCHED[type(tensor)]
+    return tensor

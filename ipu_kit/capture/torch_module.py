@@ -19,10 +19,10 @@ from ipu_kit.capture.failures import raise_failure
 from ipu_kit.capture.findings import STATE_FIX, Findings
 from ipu_kit.capture.interceptor import Interceptor
 from ipu_kit.capture.model_state import ModelState, traced_copy
-from ipu_kit.capture.module_checks import ModuleChecks
+from ipu_kit.capture.module_checks import ModuleChecks, preserved_generators
 from ipu_kit.capture.outputs import named_outputs, unused_name
 from ipu_kit.capture.sites import ScopeTracker
-from ipu_kit.capture.tensors import dtype_name, tensors_in
+from ipu_kit.capture.tensors import dtype_name, tensors_in, watched
 from ipu_kit.errors import ModelError, Problem, raise_problems
 from ipu_kit.graph.ir import Graph, Port, Weight
 from ipu_kit.graph.onnx_import import safe_name
@@ -51,7 +51,7 @@ def capture_module(
         positional = [inputs.get(name, value) for name, value in args.items()]
         return module(*positional, **{name: inputs.get(name, value) for name, value in kwargs.items()})
 
-    with torch.inference_mode(False), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+    with torch.inference_mode(False), preserved_generators(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         capture = _Capture(module, examples, training, trained if training else (), batched)
         return capture.run(forward, loss, target[0] if target else "")
@@ -101,7 +101,9 @@ class _Capture:
 
     def _fresh_inputs(self) -> dict[str, Tensor]:
         """Copies, which forward may write to."""
-        inputs = {name: traced_copy(tensor).contiguous().clone() for name, tensor in self._examples.items()}
+        inputs = {
+            name: watched(traced_copy(tensor).contiguous().clone()) for name, tensor in self._examples.items()
+        }
         for memory in map(self._flow.memory, inputs.values()):
             memory.varying = memory.writable = True
         return inputs
@@ -163,7 +165,7 @@ class _Capture:
                 stack.enter_context(self._checks.installed())
                 stack.enter_context(captured_functions(interceptor))
                 stack.enter_context(self._flow)
-                stack.enter_context(interceptor.installed())
+                stack.enter_context(interceptor)
                 yield
         except Exception as error:
             raise_failure(error, str(self._tracker.current), self._examples, self._findings.problems)

@@ -27,7 +27,7 @@ class Writes:
     def in_place(self, call: Call) -> Any:
         target = call.args[0] if call.args else call.operands[0]
         changes_values = call.name not in in_place.METADATA_WRITES
-        if changes_values and not all([self._may_write(tensor) for tensor in tensors_in(target)]):
+        if changes_values and not all(map(self._may_write, tensors_in(target))):
             return target
         if not self._flow.varies(call.operands) and call.name not in in_place.RANDOM_WRITES:
             return call.run()

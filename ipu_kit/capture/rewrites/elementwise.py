@@ -166,14 +166,26 @@ def normal(mean: Any = 0.0, std: Any = 1.0, size: Any = None, **_: Any) -> Tenso
     return torch.randn(size or torch.broadcast_shapes(mean.shape, std.shape)) * std + mean
 
 
+@rewrites("Tensor.where")
+def where(input: Tensor, condition: Tensor, other: Any) -> Tensor:
+    return torch.where(condition, input, other)
+
+
 @rewrites("rand", "rand_like")
-def rand(*args: Any, **kwargs: Any) -> OnnxOp:
-    return OnnxOp("RandomUniform", [], {"shape": _random_shape(args, kwargs)})
+def rand(*args: Any, **kwargs: Any) -> Tensor | OnnxOp:
+    shape = _random_shape(args, kwargs)
+    return OnnxOp("RandomUniform", [], {"shape": shape}) if shape else torch.rand(1)
 
 
 @rewrites("randn", "randn_like")
-def randn(*args: Any, **kwargs: Any) -> OnnxOp:
-    return OnnxOp("RandomNormal", [], {"shape": _random_shape(args, kwargs)})
+def randn(*args: Any, **kwargs: Any) -> Tensor | OnnxOp:
+    shape = _random_shape(args, kwargs)
+    return OnnxOp("RandomNormal", [], {"shape": shape}) if shape else torch.randn(1)
+
+
+@rewrites("randperm")
+def randperm(n: int, **_: Any) -> Tensor:
+    return torch.rand(n).argsort()
 
 
 def _random_shape(args: Any, kwargs: dict[str, Any]) -> list[int]:

@@ -230,3 +230,24 @@ REWRITES.update(
     baddbmm=lambda input, batch1, batch2, **scales: _scaled_sum(input, batch1 @ batch2, **scales),
     addbmm=lambda input, batch1, batch2, **scales: _scaled_sum(input, (batch1 @ batch2).sum(0), **scales),
 )
+
+
+@rewrites("histc")
+def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    if min == max:
+        raise Refusal("histc() takes its range from the values in its input.", "Pass min and max.")
+    values = input.reshape(-1, 1)
+    found = ((values - min) * bins / (max - min)).floor().masked_fill(values == max, bins - 1)
+    return (found == torch.arange(bins)).sum(0)
+
+
+@rewrites("_grouped_mm")
+def grouped_mm(
+    input: Tensor, mat2: Tensor, offs: Tensor | None = None, bias: None = None, out_dtype: Any = None
+) -> Any:
+    """Rows times their own expert's matrix. Which rows those are varies, so every expert sees all rows."""
+    if offs is None or (input.dim(), mat2.dim()) != (2, 3):
+        return NotImplemented
+    experts = torch.searchsorted(offs, torch.arange(len(input)), right=True)
+    chosen = experts == torch.arange(len(mat2)).unsqueeze(1)
+    return ((input @ mat2) * chosen.unsqueeze(-1)).sum(0)
