@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-
 from support.engine import make_model, node, normal
 
 

@@ -34,7 +34,9 @@ def _define(function: Callable[..., Any], call: Call) -> Kernel:
 
     try:
         with isolated():
-            results = run(*(each and borrow(np.zeros(each.shape, each.dtype)) for each in call.types))
+            results = run(
+                *(borrow(np.zeros(each.shape, each.dtype)) if each else None for each in call.types)
+            )
             arrays = [each.numpy() for each in ([results] if torch.is_tensor(results) else results)]
     except Exception as error:
         raise popart_exception(f"{call.node}: its torch function failed on zeros: {error!r}") from error

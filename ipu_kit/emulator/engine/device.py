@@ -8,9 +8,29 @@ import numpy as np
 
 from ipu_kit.emulator.engine.definition import Kernel
 from ipu_kit.emulator.engine.model import Graph, Node
-from ipu_kit.emulator.exceptions import popart_exception
+from ipu_kit.emulator.exceptions import popart_exception, poplar_exception
+from ipu_kit.spec import operator
 
 _NARROWER = {"int64": "int32", "uint64": "uint32", "float64": "float32"}
+_ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Pow", "MatMul", "Gemm"})
+
+# Operators, and gradients by input, that have no lowering of their own: a pattern must replace them.
+_PATTERNS = {
+    "ConvTranspose": "ConvTranspose",
+    "Cosh": "CoshOp",
+    "RandomNormalLike": "RandomNormalLikeOpPattern",
+    "RandomUniformLike": "RandomUniformLikeOpPattern",
+    "Upsample": "UpsampleToResize",
+}
+_GRADIENT_PATTERNS = {
+    **{(op, 0): f"{op}GradOp" for op in ["Cos", "Exp", "Expm1", "Log", "Log1p", "Reciprocal", "Sin", "Sqrt"]},
+    **{(op, index): f"{op}Arg{index}GradOp" for op in ["Atan2", "Div", "Pow"] for index in (0, 1)},
+    ("ConvTranspose", 1): "ConvFlipWeightsGradOp",
+    ("Fmod", 0): "FmodArg0GradOp",
+    ("Mul", 0): "MulArgGradOp",
+    ("Mul", 1): "MulArgGradOp",
+    ("Sub", 1): "SubtractArg1GradOp",
+}
 
 
 def check_for_device(graph: Graph, kernels: Mapping[Node, Kernel]) -> None:
@@ -22,10 +42,21 @@ def check_for_device(graph: Graph, kernels: Mapping[Node, Kernel]) -> None:
     for name, value in graph.constants.items():
         _check_constant(name, value, graph.options.narrow_constants)
     for node, kernel in kernels.items():
-        differentiated = not graph.differentiated.isdisjoint(node.reads)
-        differentiated = differentiated and not graph.differentiated.isdisjoint(node.writes)
-        if reason := kernel.device_refusal or (kernel.device_gradient_refusal if differentiated else ""):
-            raise popart_exception(f"{node}: {reason}")
+        _check_node(graph, node, kernel)
+
+
+def _check_node(graph: Graph, node: Node, kernel: Kernel) -> None:
+    backward = not graph.differentiated.isdisjoint(node.writes)
+    differentiated = [i for i, name in enumerate(node.inputs) if backward and name in graph.differentiated]
+    if reason := kernel.device_refusal or (kernel.device_gradient_refusal if differentiated else ""):
+        raise popart_exception(f"{node}: {reason}")
+    if operator(node.op, node.domain) is None:
+        return
+    if node.op in _ARITHMETIC and (dtype := graph.types[node.outputs[0]].dtype).itemsize == 1:
+        raise poplar_exception(f"{node}: an IPU has no arithmetic on {dtype}. Cast to a wider type first.")
+    needed = [_PATTERNS.get(node.op), *(_GRADIENT_PATTERNS.get((node.op, i)) for i in differentiated)]
+    if pattern := next((each for each in needed if each in graph.options.disabled_patterns), None):
+        raise popart_exception(f"{node}: PopART can lower it only with the pattern {pattern}, which is off.")
 
 
 def _check_width(role: str, name: str, dtype: np.dtype) -> None:

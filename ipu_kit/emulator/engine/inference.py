@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-from typing import Mapping
+from collections import ChainMap
+from typing import Any, Iterable, Mapping, TypeVar, cast
 
 import numpy as np
 import onnx
@@ -13,8 +13,11 @@ from ipu_kit.emulator.engine.carriers import borrow, isolated, to_numpy
 from ipu_kit.emulator.engine.definition import DEFINITIONS, Call, Kernel
 from ipu_kit.emulator.engine.model import GraphOptions, Node, TensorType
 from ipu_kit.emulator.engine.protos import read_node, read_opsets
+from ipu_kit.emulator.engine.subgraphs import inlined
 from ipu_kit.emulator.exceptions import NotEmulatedError, popart_exception
 from ipu_kit.spec import ONNX_DOMAIN, operator, popart_ops
+
+_T = TypeVar("_T")
 
 HOST_OPS = frozenset({"Constant", "ConstantOfShape", "Shape"})
 """Evaluated at construction whatever their inputs are."""
@@ -35,17 +38,25 @@ def infer_node(
     inputs: initializers and earlier results. Both results are empty if the types cannot be known yet, or if
     the node is wrong: refusing it is left to the session.
     """
-    if all(name in types for name in proto.input if name):
-        with suppress(popart_exception, NotEmulatedError):
-            node = read_node(proto, read_opsets(opsets))
-            kernel = define(
-                Call(node, [types.get(name) for name in node.inputs], GraphOptions(), known=values.get)
-            )
-            known = node.op in HOST_OPS or (is_foldable(node) and all(name in values for name in node.reads))
-            return output_types(node, kernel), {
-                node.outputs[0]: evaluate(node, kernel, values)
-            } if known else {}
-    return {}, {}
+    new_types: dict[str, TensorType] = {}
+    new_values: dict[str, np.ndarray] = {}
+    all_types, all_values = ChainMap(new_types, cast(Any, types)), ChainMap(new_values, cast(Any, values))
+    try:
+        for node in (read_node(each, read_opsets(opsets)) for each in inlined(proto)):
+            if not all(name in all_types for name in node.reads):
+                return {}, {}
+            inputs = [all_types.get(name) for name in node.inputs]
+            kernel = define(Call(node, inputs, GraphOptions(), known=all_values.get))
+            new_types.update(output_types(node, kernel))
+            if node.op in HOST_OPS or (is_foldable(node) and all(name in all_values for name in node.reads)):
+                new_values[node.outputs[0]] = evaluate(node, kernel, all_values)
+    except (popart_exception, NotEmulatedError):
+        return {}, {}
+    return _only(new_types, proto.output), _only(new_values, proto.output)
+
+
+def _only(found: dict[str, _T], names: Iterable[str]) -> dict[str, _T]:
+    return {name: found[name] for name in names if name in found}
 
 
 def check_version(node: Node, options: GraphOptions) -> None:

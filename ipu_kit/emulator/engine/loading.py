@@ -20,7 +20,8 @@ from ipu_kit.emulator.engine.inference import (
 )
 from ipu_kit.emulator.engine.model import GRADIENT_PREFIX, Graph, GraphOptions, Node, TensorType, ancestors
 from ipu_kit.emulator.engine.protos import read_input_type, read_node, read_opsets, read_tensor
-from ipu_kit.emulator.exceptions import popart_exception
+from ipu_kit.emulator.engine.subgraphs import inlined
+from ipu_kit.emulator.exceptions import NotEmulatedError, popart_exception
 from ipu_kit.spec import reserved_prefixes
 
 
@@ -42,7 +43,8 @@ def load_graph(
     loader.add_inputs(model.graph, input_types or {})
     opsets = read_opsets({each.domain: each.version for each in model.opset_import})
     for index, proto in enumerate(model.graph.node):
-        loader.add_node(read_node(proto, opsets, index))
+        for each in inlined(proto):
+            loader.add_node(read_node(each, opsets, index))
     return loader.finish()
 
 
@@ -71,7 +73,7 @@ class _Loader:
         self.derived: dict[str, np.ndarray] = {}  # values of unfolded nodes, worked out for static inputs
 
     def add_inputs(self, graph: onnx.GraphProto, input_types: Mapping[str, TensorType]) -> None:
-        consumed = {name for node in graph.node for name in node.input}
+        consumed = {name for node in graph.node for each in inlined(node) for name in each.input}
         frozen = self.loss is None and self.options.constant_weights
         for proto in graph.initializer:
             if proto.name in consumed:
@@ -162,7 +164,7 @@ class _Loader:
             )
         reached = reached_from_loss(list(self.kernels), self.kernels, self.types, self.loss)
         if not found.is_float:
-            raise popart_exception(f"The loss '{self.loss}' must be floating point, and is {found}.")
+            raise NotEmulatedError(f"Differentiating a loss of the type {found.dtype}")
         return reached
 
     def _check_anchors(self, reached: set[str]) -> None:

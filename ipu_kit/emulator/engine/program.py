@@ -68,7 +68,8 @@ class Program:
         self._changing = list(graph.variables) if graph.training else []
         fixed = {*graph.constants, *self._settled} - graph.differentiated
         movable = not (graph.options.floating_point_checks or graph.options.stochastic_rounding)
-        maker, steps = StepMaker(graph), []
+        maker = StepMaker(graph)
+        steps: list[Step] = []
         self._nodes = []
         for node in graph.nodes:
             constant = fixed.issuperset(node.reads) and graph.differentiated.isdisjoint(node.writes)

@@ -12,6 +12,7 @@ from ipu_kit.emulator.engine.model import Node, TensorType
 from ipu_kit.emulator.exceptions import NotEmulatedError, popart_exception
 from ipu_kit.spec import GRAPHCORE_DOMAIN, ONNX_DOMAIN
 
+_DEFAULT_OPSETS = {ONNX_DOMAIN: 10, GRAPHCORE_DOMAIN: 1}
 _DTYPES = {
     int(helper.np_dtype_to_tensor_dtype(np.dtype(name))): np.dtype(name)
     for name in ["bool", "float16", "float32", "float64"]
@@ -46,13 +47,11 @@ def read_input_type(proto: onnx.ValueInfoProto) -> TensorType:
 
 
 def read_opsets(opsets: Mapping[str, int]) -> dict[str, int]:
-    return {GRAPHCORE_DOMAIN: 1, **{domain or ONNX_DOMAIN: version for domain, version in opsets.items()}}
+    return {**_DEFAULT_OPSETS, **{domain or ONNX_DOMAIN: version for domain, version in opsets.items()}}
 
 
 def read_node(proto: onnx.NodeProto, opsets: Mapping[str, int], index: int = 0) -> Node:
     domain = proto.domain or ONNX_DOMAIN
-    if domain == ONNX_DOMAIN and domain not in opsets:
-        raise popart_exception(f"The model uses {proto.op_type}, but imports no opset of {ONNX_DOMAIN}.")
     attributes = {each.name: _plain(helper.get_attribute_value(each)) for each in proto.attribute}
     inputs, outputs = tuple(proto.input), tuple(proto.output)
     return Node(proto.op_type, domain, opsets.get(domain, 1), proto.name, inputs, outputs, attributes, index)

@@ -81,6 +81,10 @@ REFERENCES = [
     (case("gc.LSTM", SEQUENCE, normal(4, 8, 5) / 2, normal(4, 5), outputs=2), packed_lstm),
     (case("gc.GroupNormalization", IMAGE, ROW, ROW + 1, num_groups=2), lambda x, *p: F.group_norm(x, 2, *p)),
     (case("gc.GroupNormalization", X[0], ROW, ROW + 1, num_groups=1), lambda x, *p: F.layer_norm(x, [4], *p)),
+    (
+        case("gc.NormalizeImage", normal(1, 2, 2, 3), ROW[:3], ROW[1:], scale=0.5, gradient=False),
+        lambda x, offsets, scales: torch.cat([(x / 2 - offsets) * scales, torch.zeros(1, 2, 2, 1)], -1),
+    ),
     (case("gc.IdentityLoss", X, reduction="Mean"), torch.mean),
     (case("gc.L1", X, reduction="Sum", **{"lambda": 0.5}), lambda x: x.abs().sum() / 2),
     (case("gc.L1", X, reduction="None", **{"lambda": 2.0}), lambda x: x.abs() * 2),

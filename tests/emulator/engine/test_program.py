@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from onnx import helper
 from support.engine import Runner, make_model, node, normal, run_onnxruntime
 from torch.nn import functional as F
 
@@ -183,3 +184,11 @@ def test_one_node_is_typed_and_folded_for_the_builder():
     found, values = engine.infer_node(node("Shape", "x"), {"": 11}, types, {})
     assert (found["y"].shape, values["y"].tolist()) == ((3,), [2, 64, 192])
     assert engine.infer_node(node("Add", "x unknown"), {"": 11}, types, {}) == ({}, {})
+
+
+def test_a_graph_can_be_called_twice_and_differentiated():
+    formal = [helper.make_empty_tensor_value_info(name) for name in ["a", "b"]]
+    square = helper.make_graph([node("Mul", "a a", "b")], "square", formal[:1], formal[1:])
+    nodes = [node("gc.Call", "w", "once", callee=square), node("gc.Call", "once", callee=square), MEAN]
+    result = Runner(make_model(nodes, weights={"w": np.float32([2])}), ["y"], "loss")()
+    assert (result["y"], result["d/w"]) == (16, 32)

@@ -6,7 +6,12 @@ from support.engine import Runner, make_model, node, normal
 from support.engine_cases import IMAGE, ROW, Fixed, X, case, floats, recurrent
 
 from ipu_kit.emulator import engine
-from ipu_kit.emulator.exceptions import NotEmulatedError, popart_exception, popart_runtime_error
+from ipu_kit.emulator.exceptions import (
+    NotEmulatedError,
+    popart_exception,
+    popart_runtime_error,
+    poplar_exception,
+)
 
 LOSS = node("gc.IdentityLoss", "y0", "loss", reduction="Sum")
 NORM = (ROW, ROW, ROW, abs(ROW))
@@ -177,3 +182,15 @@ def test_nll_floors_the_loss_but_not_the_gradient_through_softmax():
 )
 def test_values_at_the_edges(one, expected):
     np.testing.assert_array_equal(Runner(one.model(), ["y0"])(one.inputs)["y0"], expected)
+
+
+def test_a_gradient_that_needs_a_pattern_is_refused_without_it():
+    one, off = case("Exp", X), frozenset({"ExpGradOp"})
+    assert Runner(one.model(), ["y0"], disabled_patterns=off)(one.inputs)["y0"].size
+    with pytest.raises(popart_exception, match="pattern ExpGradOp"):
+        gradients(one, disabled_patterns=off)
+
+
+def test_there_is_no_arithmetic_on_bytes():
+    with pytest.raises(poplar_exception, match="int8"):
+        Runner(case("Add", np.int8([1]), np.int8([2])).model(), ["y0"])

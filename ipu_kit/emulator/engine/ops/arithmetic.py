@@ -39,10 +39,7 @@ def _binary(call: Call, run: Binary, **traits: Any) -> Kernel:
 
 @onnx_op(*_ARITHMETIC)
 def arithmetic(call: Call) -> Kernel:
-    kernel = _binary(call, _ARITHMETIC[call.node.op])
-    if call.input().dtype == bool:
-        kernel.device_refusal = "Poplar has no arithmetic on booleans. Cast them first."
-    return kernel
+    return _binary(call, _ARITHMETIC[call.node.op])
 
 
 @onnx_op("Mul")

@@ -55,7 +55,11 @@ def _with_running_statistics(call: Call) -> Kernel:
     epsilon = call.attribute("epsilon", 1e-5)
 
     def run(x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        return torch.batch_norm(x, scale, bias, mean, variance, False, 0.0, epsilon, False)
+        return (
+            torch.native_batch_norm(x, scale, bias, mean, variance, False, 0.0, epsilon)[0]
+            if x.numel()
+            else x
+        )
 
     return Kernel(run, [call.input()], Stacking.ROWS)
 
@@ -120,6 +124,18 @@ def instance_norm(call: Call) -> Kernel:
         return torch.group_norm(x.contiguous(), channels, scale, bias, epsilon)
 
     return Kernel(run, [x], Stacking.ROWS, device_refusal=_mixed_precision(call))
+
+
+@graphcore_op("NormalizeImage")
+def normalize_image(call: Call) -> Kernel:
+    """The image has its three channels last, and gains a fourth of zeros."""
+    x, factor = call.input(), call.attribute("scale")
+    call.require(x.rank == 4 and x.shape[-1] == 3, f"the image must be [N, H, W, 3], and is {x}")
+    _check_parameters(call, ["offsets", "scales"], (3,))
+    result = x.with_shape((*x.shape[:-1], 4)).with_dtype(x.dtype if x.is_float else "float16")
+    return Kernel(
+        lambda x, offsets, scales: functional.pad((x * factor - offsets) * scales, [0, 1]), [result]
+    )
 
 
 @onnx_op("LRN")

@@ -75,8 +75,8 @@ def _or_zeros(tensor: Tensor | None, like: Tensor, *shape: int) -> Tensor:
     return like.new_zeros(shape) if tensor is None else tensor
 
 
-def _bias(both: Tensor | None) -> Tensor | None:
-    return None if both is None else both.reshape(2, -1).sum(0)
+def _bias(both: Tensor | None, w: Tensor) -> Tensor:
+    return _or_zeros(both, w, 2, w.shape[1]).reshape(2, -1).sum(0)
 
 
 def _padded(inputs: Sequence[Tensor | None], count: int) -> list[Tensor | None]:
@@ -87,13 +87,14 @@ def _padded(inputs: Sequence[Tensor | None], count: int) -> list[Tensor | None]:
 def rnn(call: Call) -> Kernel:
     """PopART ignores the sequence lengths, here and in GRU."""
     call.choice("direction", ["forward"], "forward")
+    call.require(call.attribute("activations", None) != [], "the list of activations is empty")
     (activation,), (full, last) = _activations(call, ["Tanh"]), _onnx_types(call, 1)
 
     def run(x: Tensor, w: Tensor, r: Tensor, *optional: Tensor | None) -> tuple[Tensor, Tensor]:
         bias, _, initial = _padded(optional, 3)
         hidden, state = _unroll(
             lambda x, state: (activation(torch.addmm(x, state[0], r[0].t())),),
-            functional.linear(x, w[0], _bias(bias)),
+            functional.linear(x, w[0], _bias(bias, w)),
             (_or_zeros(initial, x, *last.shape)[0],),
         )
         return hidden.unsqueeze(1), state[0].unsqueeze(0)
@@ -134,31 +135,41 @@ def gru(call: Call) -> Kernel:
     return Kernel(run, [full, last], device_refusal="" if known else f"PopART has no direction '{direction}'")
 
 
-def _lstm_cell(call: Call, order: str) -> Callable[[Tensor, Tensor, State], State]:
-    """`order` spells the order of the input, output, forget and cell gates in the weights."""
+def _lstm(call: Call, order: str) -> Callable[..., tuple[Tensor, State]]:
+    """`order` spells the order of the gates in the weights, which are W, R and the bias."""
     gate, squash, _ = _activations(call, ["Sigmoid", "Tanh", "Tanh"])
+    torch_order = [order.index(name) for name in "ifco"]
+    standard = gate is torch.sigmoid and squash is torch.tanh
 
-    def cell(recurrence: Tensor, x: Tensor, state: State) -> State:
-        sums = dict(zip(order, torch.addmm(x, state[0], recurrence).chunk(4, -1)))
-        memory = gate(sums["f"]) * state[1] + gate(sums["i"]) * squash(sums["c"])
-        return gate(sums["o"]) * squash(memory), memory
+    def cell(r: Tensor, x: Tensor, state: State) -> State:
+        write, keep, candidate, read = torch.addmm(x, state[0], r.t()).chunk(4, -1)
+        memory = gate(keep) * state[1] + gate(write) * squash(candidate)
+        return gate(read) * squash(memory), memory
 
-    return cell
+    def run(
+        x: Tensor, weights: Sequence[Tensor], state: State, lengths: Tensor | None
+    ) -> tuple[Tensor, State]:
+        w, r, bias = (each.unflatten(0, (4, -1))[torch_order].flatten(0, 1).contiguous() for each in weights)
+        if not standard or (lengths is not None and (lengths < len(x)).any()):
+            return _unroll(partial(cell, r), functional.linear(x, w, bias), state, lengths)
+        initial, parameters = [each.unsqueeze(0) for each in state], [w, r, bias, torch.zeros_like(bias)]
+        hidden, *final = torch.lstm(x, initial, parameters, True, 1, 0.0, call.training, False, False)
+        return hidden, tuple(each[0] for each in final)
+
+    return run
 
 
 @onnx_op("LSTM")
 def lstm(call: Call) -> Kernel:
     call.choice("direction", ["forward"], "forward")
     call.require(not call.has(7), "PopART has no peephole connections")
-    cell, (full, last) = _lstm_cell(call, "iofc"), _onnx_types(call, 4)
+    recur, (full, last) = _lstm(call, "iofc"), _onnx_types(call, 4)
     _check_shapes(call, {4: last.shape[1:2]})
 
     def run(x: Tensor, w: Tensor, r: Tensor, *optional: Tensor | None) -> tuple[Tensor, ...]:
         bias, lengths, *initial = _padded(optional, 4)
         state = tuple(_or_zeros(each, x, *last.shape)[0] for each in initial)
-        hidden, state = _unroll(
-            partial(cell, r[0].t()), functional.linear(x, w[0], _bias(bias)), state, lengths
-        )
+        hidden, state = recur(x, [w[0], r[0], _bias(bias, w)], state, lengths)
         return hidden.unsqueeze(1), hidden[-1:], state[1].unsqueeze(0)
 
     return Kernel(run, [full, last, last])
@@ -171,15 +182,13 @@ def packed_lstm(call: Call) -> Kernel:
     call.require(x.rank == weights.rank == 3, f"{x} and {weights} must have rank 3")
     (steps, batch, features), size = x.shape, weights.shape[2]
     _check_shapes(call, {1: (4, features + size, size), 2: (4, size), 3: (2, batch, size), 4: (batch,)})
-    cell, every_step = _lstm_cell(call, "fico"), call.attribute("output_full_sequence", 1)
+    recur, every_step = _lstm(call, "fico"), call.attribute("output_full_sequence", 1)
 
     def run(x: Tensor, weights: Tensor, *optional: Tensor | None) -> tuple[Tensor, Tensor]:
         bias, initial, lengths = _padded(optional, 3)
-        w, r = weights.transpose(0, 1).flatten(1).split([features, size])
-        inputs = x @ w + _or_zeros(bias, x, 4, size).flatten()
-        hidden, state = _unroll(
-            partial(cell, r), inputs, tuple(_or_zeros(initial, x, 2, batch, size)), lengths
-        )
+        w, r = weights.transpose(1, 2).flatten(0, 1).split([features, size], 1)
+        state = tuple(_or_zeros(initial, x, 2, batch, size))
+        hidden, state = recur(x, [w, r, _or_zeros(bias, x, 4, size).flatten()], state, lengths)
         return hidden if every_step else state[0], state[1]
 
     last = x.with_shape((batch, size))
