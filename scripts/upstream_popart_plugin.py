@@ -13,6 +13,7 @@ from typing import Any, Iterator
 import onnx
 import pytest
 import torch
+from onnx.backend.test.case.node import resize
 
 from ipu_kit import emulator
 
@@ -21,7 +22,7 @@ OUTCOMES = ("skipped", "passed", "wording", "not emulated", "error", "different"
 
 
 def bind_popart() -> None:
-    """Also restores the two things in onnx and torch that the tests rely on and later releases dropped."""
+    """Also restores the things in onnx and torch that the tests rely on and later releases dropped."""
     sys.modules["popart"] = emulator
     if not hasattr(onnx, "mapping"):
         mapping: Any = types.ModuleType("onnx.mapping")
@@ -31,6 +32,11 @@ def bind_popart() -> None:
             dtype: kind for kind, dtype in mapping.TENSOR_TYPE_TO_NP_TYPE.items()
         }
         sys.modules["onnx.mapping"] = onnx.mapping = mapping
+    interpolate = resize.interpolate_nd
+    # Coefficient functions used to take the ratio alone.
+    resize.interpolate_nd = lambda data, coefficients, **options: interpolate(
+        data, lambda ratio, *_: coefficients(ratio), **options
+    )
     if "dynamo" in inspect.signature(torch.onnx.export).parameters:
         torch.onnx.export = functools.partial(torch.onnx.export, dynamo=False)
 
@@ -59,6 +65,12 @@ class Message(str):
 
     def endswith(self, text: Any, *span: Any) -> bool:
         return self._check(super().endswith(text, *span), text)
+
+    def find(self, text: Any, *span: Any) -> int:
+        """Tests compare the result with -1, or take it as a truth value."""
+        position = super().find(text, *span)
+        self._check(position >= 0, text)
+        return len(self) if position < 0 else position
 
     def __str__(self) -> str:
         return self

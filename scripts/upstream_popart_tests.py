@@ -58,7 +58,13 @@ def choose_files(args: argparse.Namespace) -> list[TestFile]:
             path.relative_to(args.checkout) for path in (args.checkout / "tests/integration").rglob("*.py")
         ]
         new = {str(path) for path in paths} - {file.path for file in files}
-        files = [TestFile(path) for path in sorted(new) if "def test_" in (args.checkout / path).read_text()]
+        sources = {path: (args.checkout / path).read_text() for path in sorted(new)}
+        # Those that start other programs need poprun and a cluster.
+        files = [
+            TestFile(path)
+            for path, text in sources.items()
+            if "def test_" in text and "subprocess" not in text
+        ]
     return [
         file
         for file in files

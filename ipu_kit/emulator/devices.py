@@ -174,12 +174,12 @@ class DeviceManager:
 
     def createIpuModelDevice(self, options: dict[str, Any], /) -> DeviceInfo:
         ipus, version = _read_options(options, {"ipuVersion", "compileIPUCode"})
-        tiles = _count(options, "tilesPerIPU", _IPU_MODEL_TILES)
+        tiles = _model_tiles(options, version)
         return DeviceInfo(DeviceType.IpuModel, ipus, tiles, version)
 
     def createSimDevice(self, options: dict[str, Any], /) -> DeviceInfo:
         ipus, version = _read_options(options, set())
-        return DeviceInfo(DeviceType.Sim, ipus, _count(options, "tilesPerIPU", _IPU_MODEL_TILES), version)
+        return DeviceInfo(DeviceType.Sim, ipus, _model_tiles(options, version), version)
 
     def createOfflineIPUDevice(self, opts: dict[str, Any]) -> DeviceInfo:
         ipus, version = _read_options(opts, {"ipuVersion", "syncPattern", "gatewayMode"})
@@ -214,11 +214,12 @@ def _read_options(options: dict[str, Any], extra_keys: set[str]) -> tuple[int, s
     version = str(options.get("ipuVersion", "ipu2"))
     if version not in _TILES:
         raise poplar_exception(f"'{version}' is not an IPU version. Choose from {', '.join(_TILES)}.")
-    return _count(options, "numIPUs", 1), version
+    ipus = int(str(options.get("numIPUs", 1)))
+    if ipus < 1:
+        raise poplar_exception(f"numIPUs must be at least 1, not {ipus}.")
+    return ipus, version
 
 
-def _count(options: dict[str, Any], key: str, default: int) -> int:
-    count = int(str(options.get(key, default)))
-    if count < 1:
-        raise poplar_exception(f"{key} must be at least 1, not {count}.")
-    return count
+def _model_tiles(options: dict[str, Any], version: str) -> int:
+    """0 asks for all the tiles of a real IPU."""
+    return int(str(options.get("tilesPerIPU", _IPU_MODEL_TILES))) or _TILES[version]

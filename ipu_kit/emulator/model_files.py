@@ -66,12 +66,12 @@ def read_checked_model(source: str | bytes) -> onnx.ModelProto:
     model = read_model(source)
     if model.ir_version > _NEWEST_IR_VERSION:
         raise RuntimeError(f"PopART reads IR versions up to {_NEWEST_IR_VERSION}, not {model.ir_version}.")
-    # Later checkers have their own rules for the location of external data.
-    if not any(map(extent_of, model.graph.initializer)):
-        try:
+    try:
+        # Later checkers have their own rules for the location of external data.
+        if not [extent for extent in map(extent_of, model.graph.initializer) if extent]:
             onnx.checker.check_model(model)
-        except onnx.checker.ValidationError as error:
-            raise RuntimeError(str(error)) from None
+    except (onnx.checker.ValidationError, popart_exception) as error:
+        raise RuntimeError(str(error)) from None
     return model
 
 
@@ -125,10 +125,14 @@ def drop_data(tensor: onnx.TensorProto) -> None:
         tensor.ClearField(field)  # type: ignore[arg-type]
 
 
-def store(tensor: onnx.TensorProto, value: np.ndarray, raw: bool = False) -> None:
-    """Fill in a tensor that has no data. Unless `raw`, floats go in the fields where PopART puts them."""
+def declare(tensor: onnx.TensorProto, value: np.ndarray) -> None:
     tensor.data_type = helper.np_dtype_to_tensor_dtype(value.dtype)
     tensor.dims[:] = value.shape
+
+
+def store(tensor: onnx.TensorProto, value: np.ndarray, raw: bool = False) -> None:
+    """Fill in a tensor that has no data. Unless `raw`, floats go in the fields where PopART puts them."""
+    declare(tensor, value)
     data = value.tobytes()
     if raw or value.dtype.kind != "f":
         tensor.raw_data = data
@@ -146,10 +150,14 @@ def point_at(tensor: onnx.TensorProto, extent: Extent) -> None:
         tensor.external_data.add(key=key, value=str(value))
 
 
-def overwrite(extent: Extent, value: np.ndarray) -> None:
-    with open(extent.path, "r+b") as file:
-        file.seek(extent.offset)
-        file.write(value.tobytes())
+def write_external(path: str, offset: int | None, value: np.ndarray) -> Extent:
+    """Overwrite part of a data file or, without an offset, add to its end."""
+    try:
+        with open(path, "r+b") as file:
+            start = file.seek(0, os.SEEK_END) if offset is None else file.seek(offset)
+            return Extent(path, start, file.write(value.tobytes()))
+    except OSError as error:
+        raise popart_exception(f"Cannot update '{path}' from {os.getcwd()}: {error.strerror}.") from None
 
 
 def save_externally(model: onnx.ModelProto, names: Iterable[str], path: str) -> None:

@@ -137,7 +137,7 @@ class Optimizer:
         ]
         self._structure = structure
 
-    def insertSpecific(self, weight: str, values: dict[str, Any], /) -> None:
+    def _insert_specific(self, weight: str, values: dict[str, Any], /) -> None:
         if weight in self._specific:
             raise popart_exception(f"'{weight}' already has its own optimizer values.")
         pairs = _read_pairs(values, {name: name for name in self._UNSET})
@@ -185,6 +185,7 @@ class SGD(Optimizer):
             accl1_type=_typed(accl1Type, DataType),
         )
 
+    insertSpecific = Optimizer._insert_specific
     learningRates = _value_map("learningRate")
     weightDecays = _value_map("weightDecay")
     momentums = _value_map("momentum")
@@ -247,6 +248,7 @@ class Adam(Optimizer):
             scaled_optimizer_state=bool(scaled_optimizer_state),
         )
 
+    insertSpecific = Optimizer._insert_specific
     learningRates = _value_map("learningRate")
     weightDecays = _value_map("weightDecay")
     beta1s = _value_map("beta1")
@@ -286,6 +288,7 @@ class Adaptive(Optimizer):
             rmsprop_tf_variant=bool(rmsprop_tf_variant),
         )
 
+    insertSpecific = Optimizer._insert_specific
     learningRates = _value_map("learningRate")
     weightDecays = _value_map("weightDecay")
     alphas = _value_map("alpha")

@@ -23,7 +23,7 @@ _DEFAULT = _MANDATORY.union(
     TransposeToIdentityOrReshapePattern UpsampleToResize""".split()  # noqa: SIM905
 )
 _ALL = _DEFAULT | {"LSTMOp", "Slice2SliceSubsample", "SplitGather", "TiedGather", "TiedGatherAccumulate"}
-# The constructor's list takes these two. `enablePattern` and `isPatternEnabled` do not.
+# These two are switches and not rewrites, so `isPatternEnabled` and `excludePatterns` do not know them.
 _IN_PLACE = {"InPlace", "UpdateInplacePrioritiesForIpu"}
 _LEVELS = {
     PatternsLevel.NoPatterns: frozenset(),
@@ -40,14 +40,14 @@ class Patterns:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         arguments = bind_constructor("Patterns", args, kwargs)
         names = arguments.get("patterns", _LEVELS[arguments.get("level", PatternsLevel.Default)])
-        self._enabled = {name if name in _IN_PLACE else _known(name) for name in names}
+        self._enabled = {name if name in _IN_PLACE else known_pattern(name) for name in names}
         self._runtime_asserts = True
 
     def isPatternEnabled(self, name: str, /) -> bool:
-        return _known(name) in self._enabled
+        return known_pattern(name) in self._enabled
 
     def enablePattern(self, name: str, enabled: bool, /) -> Patterns:
-        self._switch(_known(name), enabled)
+        self._switch(name if name in _IN_PLACE else known_pattern(name), enabled)
         return self
 
     def enableRuntimeAsserts(self, enabled: bool, /) -> Patterns:
@@ -66,7 +66,7 @@ class Patterns:
             self._enabled.discard(name)
 
 
-def _known(name: str) -> str:
+def known_pattern(name: str) -> str:
     if convert(name, "std::string") not in _ALL - _IN_PLACE:
         raise popart_exception(f"There is no pattern '{name}'. Choose from {sorted(_ALL - _IN_PLACE)}.")
     return name

@@ -64,6 +64,11 @@ class VariableSettings:
             list(range(block + i, block + size * stride, stride)) for block in blocks for i in range(stride)
         ]
 
+    def getGroupRepresentative(self, group: int) -> int:
+        if not self.isUsingCommGroup():
+            return self.groups(self._size * self._stride * (group + 1))[group][0]
+        return group * {CommGroupType.All: 0, CommGroupType.Consecutive: self._size}.get(self._domain.type, 1)
+
     def numReplicasReturningVariable(self, replicas: int, /) -> int:
         return replicas if self._mode is VariableRetrievalMode.AllReplicas else self.getGroupCount(replicas)
 

@@ -133,7 +133,7 @@ class Builder(Annotations):
     def reshape_const(
         self, aiOnnx: Opset, args: list[str], shape: Iterable[int], debugContext: str = ""
     ) -> str:
-        target = aiOnnx.constant(np.array(shape).astype(np.int64), f"{debugContext}_const")
+        target = aiOnnx.constant(np.array(shape).astype(np.int64), debugContext=f"{debugContext}_const")
         return aiOnnx.reshape([args[0], target], debugContext)
 
     def checkpointOutput(self, nodeOutputNames: list[str]) -> list[str]:

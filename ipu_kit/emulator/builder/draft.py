@@ -50,7 +50,7 @@ class Draft:
             self.types[tensor.name] = TensorType(
                 helper.tensor_dtype_to_np_dtype(tensor.data_type), (*tensor.dims,)
             )
-            if not model_files.extent_of(tensor):
+            if tensor.data_location != onnx.TensorProto.EXTERNAL:
                 self._values[tensor.name] = numpy_helper.to_array(tensor)
         self._taken.update(self.types)
         for node in graph.node:
@@ -134,8 +134,19 @@ class Draft:
         self._nodes[frozenset(node.output)] = node
         known = {name: tensor for name in node.input if (tensor := self.types.get(name))}
         types, values = infer_node(node, self.opsets, known, self._values)
-        self.types.update({name: types.get(name, self.types.get(name)) for name in node.output})
+        inferred = types or self._infer_with_onnx(node)
+        self.types.update({name: inferred.get(name) or self.types.get(name) for name in node.output})
         self._values.update(values)
+
+    def _infer_with_onnx(self, node: onnx.NodeProto) -> dict[str, TensorType | None]:
+        """The Builder also knows the types of operators that no session runs."""
+        if node.domain or not all(self.types.get(name) for name in filter(None, node.input)):
+            return {}
+        inputs = [self.value_info(name) for name in dict.fromkeys(filter(None, node.input))]
+        opsets = [helper.make_opsetid("", self.opsets[spec.ONNX_DOMAIN])]
+        model = helper.make_model(helper.make_graph([node], "node", inputs, []), opset_imports=opsets)
+        outputs = onnx.shape_inference.infer_shapes(model).graph.value_info
+        return {value.name: _type_of(value) for value in outputs}
 
 
 def _type_of(value: onnx.ValueInfoProto) -> TensorType | None:

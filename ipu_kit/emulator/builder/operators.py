@@ -48,7 +48,7 @@ _NOT_BUILT = ("multiconv", "groupedscatterreduce")
 class _Operator:
     name: str
     kinds: dict[str, str]  # of the attributes, as AttributeProto names them
-    outputs: int
+    outputs: range
     inputs: range
 
 
@@ -62,13 +62,14 @@ def _operator(domain: str, version: int, method: str) -> _Operator:
     if domain == spec.ONNX_DOMAIN:
         schema = onnx.defs.get_schema(_onnx_names()[method.replace("logical_", "")], version)
         kinds = {name: attribute.type.name for name, attribute in schema.attributes.items()}
-        return _Operator(schema.name, kinds, schema.min_output, range(schema.min_input, schema.max_input + 1))
+        outputs = range(schema.min_output, schema.max_output + 1)
+        return _Operator(schema.name, kinds, outputs, range(schema.min_input, schema.max_input + 1))
     if method in _NOT_BUILT:
         raise NotEmulatedError(f"Builder.aiGraphcore.{method}")
     operators = spec.popart_ops()["ops"][domain].items()
     name, entry = next((name, entry) for name, entry in operators if entry["builder_method"] == method)
     kinds = {key: attribute.get("type", "INT") for key, attribute in entry["attributes"].items()}
-    return _Operator(name, kinds, _GRAPHCORE_OUTPUTS.get(name, 1), range(sys.maxsize))
+    return _Operator(name, kinds, range(_GRAPHCORE_OUTPUTS.get(name, 1), sys.maxsize), range(sys.maxsize))
 
 
 def _plain(keyword: str, value: Any) -> Any:
@@ -107,7 +108,7 @@ class Opset:
         core, wrapper = (
             ("AiOnnxOpset", "AiOnnx") if domain == spec.ONNX_DOMAIN else ("AiGraphcoreOpset", "AiGraphcore")
         )
-        classes = spec.popart_api()["classes"]
+        self._name, classes = f"{wrapper}{version}", spec.popart_api()["classes"]
         self._methods = {**classes[f"{core}{version}"]["methods"], **classes[f"builder.{wrapper}"]["methods"]}
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
@@ -115,21 +116,29 @@ class Opset:
             raise AttributeError(f"Opset {self.version} of {self._domain} has no operator {method!r}")
         return partial(self._add, method)
 
+    def __str__(self) -> str:
+        return self._name
+
     def __dir__(self) -> list[str]:
         return sorted(self._methods)
 
     def _add(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         operator = _operator(self._domain, self.version, method)
-        arguments = bind(method, self._methods[method], args, kwargs)
+        overloads = self._methods[method]
+        if args and isinstance(args[-1], str):  # Where there is a choice, a final string is the label.
+            overloads = sorted(overloads, key=lambda overload: len(overload["args"]))
+        arguments = bind(method, overloads, args, kwargs)
         label = "".join(convert(arguments.pop(keyword, ""), "std::string") for keyword in _LABEL_KEYWORDS)
         inputs = self._inputs(operator, arguments.pop("args", []))
         count = arguments.pop("num_outputs", None)
         if arguments.pop("is_value_sparse", False):
-            raise NotEmulatedError("A sparse constant")
+            raise popart_exception("PopART has no sparse constants.")
         attributes = self._attributes(operator, method, arguments)
         if self._domain == spec.ONNX_DOMAIN:
             check_window(operator.name, [self._draft.types.get(name) for name in inputs], arguments)
-        wanted = operator.outputs if count is None else convert(count, "unsigned")
+        wanted = operator.outputs.start if count is None else convert(count, "unsigned")
+        if wanted not in operator.outputs:
+            raise popart_exception(f"{operator.name} cannot have {wanted} outputs.")
         outputs = self._draft.add_node(
             self._domain, self.version, operator.name, inputs, wanted, attributes, label
         )

@@ -1,4 +1,4 @@
-"""The Builder's checks of convolution and pooling windows, made as the node is added."""
+"""The Builder's checks of convolution and pooling windows, and of padding, made as the node is added."""
 
 from __future__ import annotations
 
@@ -11,7 +11,11 @@ _VALUES_PER_AXIS = {"strides": 1, "dilations": 1, "pads": 2}
 
 
 def check_window(op: str, inputs: Sequence[TensorType | None], arguments: dict[str, Any]) -> None:
-    if op not in ("Conv", "AveragePool", "MaxPool") or inputs[0] is None or not inputs[0].shape:
+    if op not in ("Conv", "AveragePool", "MaxPool", "Pad") or inputs[0] is None or not inputs[0].shape:
+        return
+    if op == "Pad":
+        if "pads" in arguments and len(arguments["pads"]) != 2 * inputs[0].rank:
+            raise popart_exception(f"Pad needs two pads for each of its input's {inputs[0].rank} axes.")
         return
     sizes, kernel = inputs[0].shape[2:], list(arguments["kernel_shape"])
     if not sizes:

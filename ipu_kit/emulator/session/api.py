@@ -26,7 +26,8 @@ from ipu_kit.emulator.optimizers import Optimizer
 from ipu_kit.emulator.patterns import Patterns
 from ipu_kit.emulator.session import distributed, executable, saved_models
 from ipu_kit.emulator.session.blueprint import Blueprint
-from ipu_kit.emulator.session.steps import StepRunner, make_anchors
+from ipu_kit.emulator.session.steps import StepRunner
+from ipu_kit.emulator.session.streams import Streams
 from ipu_kit.emulator.settings import SessionOptions
 from ipu_kit.emulator.tensor_info import InputShapeInfo, TensorInfo
 
@@ -68,7 +69,7 @@ class Session:
         # After a cache hit PopART skips its own passes, so there is nothing to ask until the entry is loaded.
         self._awaits_cache = self._cache_entry is not None and self._cache_entry.is_file()
         # With synthetic data nothing passes between the host and the device, so there is nothing to compute.
-        self._streams = self._blueprint.options.syntheticDataMode is SyntheticDataMode.Off
+        self._uses_host_data = self._blueprint.options.syntheticDataMode is SyntheticDataMode.Off
         self._from_file = False
         self._host_seed = time.time_ns()
         self._runner: StepRunner | None = None
@@ -93,7 +94,7 @@ class Session:
         return TensorInfo(tensor.dtype, tensor.shape)
 
     def initAnchorArrays(self) -> dict[str, np.ndarray]:
-        anchors = make_anchors(self._executable())
+        anchors = Streams(self._executable()).anchors
         return {name: np.empty(anchor.host_shape, anchor.type.dtype) for name, anchor in anchors.items()}
 
     def prepareDevice(self, loadEngine: bool = True) -> None:
@@ -130,8 +131,8 @@ class Session:
             raise popart_runtime_error("A TrainingSession needs weightsFromHost before run.")
         runner = self._loaded()
         if not self._has_run:
-            runner.check_sizes(stepio)
-        if self._streams:
+            runner.streams.check_sizes(stepio)
+        if self._uses_host_data:
             with isolated():
                 runner.run(stepio)
         self._has_run = True
@@ -143,7 +144,7 @@ class Session:
 
     def weightsToHost(self) -> None:
         self._loaded()
-        if self._streams:
+        if self._uses_host_data:
             self._blueprint.variables.download()
 
     def readWeights(self, weights: IWeightsIO, /) -> None:
@@ -180,7 +181,8 @@ class Session:
         return self._loaded().seeds.current() if self._is_random() else 0
 
     def getRNGState(self) -> list[int]:
-        return self._with_rng_state().seeds.state()
+        runner = self._with_rng_state()
+        return runner.seeds.state() if self._uses_host_data else []
 
     def setRNGState(self, rngValue: list[int]) -> None:
         self._with_rng_state().seeds.restore(convert(rngValue, "std::vector<unsigned>"))

@@ -14,18 +14,26 @@ from ipu_kit.emulator.engine import GRADIENT_PREFIX, Graph, TensorType
 from ipu_kit.emulator.enums import AnchorReturnTypeId
 from ipu_kit.emulator.session.variables import Variables
 from ipu_kit.emulator.tensor_info import type_name
-from ipu_kit.emulator.updates import Updater
+from ipu_kit.emulator.updates import ACCUMULATOR_PREFIX, Updater
 
 _FINAL_SCALE = "finalLossScale"
 _NORM_PREFIX = "GlobalNorm___"
 _UPDATED_PREFIX = "UpdatedVar___"
-INTERNAL_PREFIXES = (*set(spec.reserved_prefixes()) - {GRADIENT_PREFIX}, _FINAL_SCALE, _NORM_PREFIX)
+_LOSS_SCALE_COUNTS = "Accum___autoLossScaleStats"
+_INTERNAL_PREFIXES = (*set(spec.reserved_prefixes()) - {GRADIENT_PREFIX}, _FINAL_SCALE, _NORM_PREFIX)
 
 
 @dataclass(frozen=True)
 class Probe:
     type: TensorType
     read: Callable[[], object]  # after an update; one value, or one for each replica
+
+
+def computed_for(anchor: str) -> str | None:
+    """The tensor of the graph that an anchor needs, if any. An accumulator is a running sum of gradients."""
+    if anchor.startswith(ACCUMULATOR_PREFIX) and anchor != _LOSS_SCALE_COUNTS:
+        return anchor.replace(ACCUMULATOR_PREFIX, GRADIENT_PREFIX, 1)
+    return None if anchor.startswith(_INTERNAL_PREFIXES) else anchor
 
 
 def find_probes(
@@ -49,7 +57,10 @@ def find_probes(
     # still before the end of the step, when Final anchors are copied.
     finals = {name for name in data_flow.anchors() if data_flow.art(name).id() is AnchorReturnTypeId.Final}
     for name, variable in variables.by_name.items():
-        if variable.role != "accumulator" and (name in finals or not updater.reduction.accumulating):
+        if variable.role == "accumulator":
+            if name in finals:
+                probes[name] = Probe(variable.type, lambda: 0)
+        elif name in finals or not updater.reduction.accumulating:
             probes[name] = Probe(variable.type, partial(variables.on_each_replica, name))
     if not updater.reduction.accumulating:
         probes.update({f"{_UPDATED_PREFIX}{name}": probes[name] for name in graph.trained})

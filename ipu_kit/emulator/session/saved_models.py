@@ -17,21 +17,29 @@ from ipu_kit.emulator.session.blueprint import Blueprint
 def save(blueprint: Blueprint, path: str) -> None:
     """Write the downloaded weights and optimizer state, and make them the copy to upload."""
     model, variables = onnx.ModelProto.FromString(blueprint.skeleton), blueprint.variables
-    graph = model.graph
-    for name, variable in variables.by_name.items():
+    for name, variable in sorted(variables.by_name.items()):
         if variable.role == "state" and variable.streamed and name not in blueprint.initializers:
-            graph.initializer.add(name=name)
-    for tensor in graph.initializer:
-        extent = blueprint.external.get(tensor.name)
+            model.graph.initializer.add(name=name)
+    for tensor in model.graph.initializer:
         if tensor.name in variables.by_name:
             value = variables.by_name[tensor.name].value = variables.downloaded_per_group(tensor.name)
-            if extent:
-                model_files.overwrite(extent, value)
-            else:
-                model_files.store(tensor, value, raw=tensor.name in blueprint.raw_initializers)
-        if extent:
-            model_files.point_at(tensor, extent)
+            _store(blueprint, tensor, value)
+        elif tensor.name in blueprint.external:
+            _store(blueprint, tensor, numpy_helper.to_array(tensor))
     model_files.write_model(model, path)
+
+
+def _store(blueprint: Blueprint, tensor: onnx.TensorProto, value: np.ndarray) -> None:
+    """An external tensor is overwritten where it is. Its optimizer state goes to the end of the same file."""
+    name, external = tensor.name, blueprint.external
+    owner = name if name in external else blueprint.variables.by_name[name].owner
+    if owner not in external:
+        model_files.store(tensor, value, raw=name in blueprint.raw_initializers)
+        return
+    offset = external[name].offset if name in external else None
+    external[name] = model_files.write_external(external[owner].path, offset, value)
+    model_files.declare(tensor, value)
+    model_files.point_at(tensor, external[name])
 
 
 def reset(blueprint: Blueprint, source: str | bytes, ignore_unknown: bool) -> None:

@@ -11,7 +11,7 @@ _WORD = 2**32
 
 
 class Seeds:
-    """The operators' seed, and the generator state that it starts, which rounds the weight updates.
+    """The operators' seed, and the generator state that it starts, which drives stochastic rounding.
 
     Each replica adds its index among all `replicas` to the low word. This process's first is `offset`.
     """
@@ -33,12 +33,11 @@ class Seeds:
         low, high = self._words(self._seed, self._seed_age, self._offset)
         return high * _WORD + low
 
-    def for_micro_batches(self, count: int, replicas: Sequence[int]) -> list[int]:
+    def for_micro_batches(self, count: int, replicas: Sequence[int], only_rounding: bool) -> list[int]:
         """The seeds of the next `count` micro-batches on each of `replicas`, replica varying fastest."""
-        ages = range(self._seed_age + 1, self._seed_age + count + 1)
-        return [
-            derive_seed(*self._words(self._seed, age, self._offset + r)) for age in ages for r in replicas
-        ]
+        start, age = (self._state, self._state_age) if only_rounding else (self._seed, self._seed_age)
+        ages = range(age + 1, age + count + 1)
+        return [derive_seed(*self._words(start, age, self._offset + r)) for age in ages for r in replicas]
 
     def for_update(self) -> int:
         """The same on every replica, which keeps their weights equal."""

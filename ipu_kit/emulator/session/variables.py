@@ -21,6 +21,7 @@ class Variable:
     value: np.ndarray  # the copy to upload; replaced, never written to. Several groups add a leading axis.
     groups: Groups  # the replicas that share a value
     role: str = "weight"  # or "state" or "accumulator"
+    owner: str = ""  # the weight that a state tensor belongs to
     drifts: bool = False  # each replica changes its own copy
     every_replica_returns: bool = False
     streamed: bool = True

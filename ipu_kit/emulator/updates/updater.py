@@ -19,6 +19,7 @@ from ipu_kit.emulator.updates.adaptive import AdaptiveRule
 from ipu_kit.emulator.updates.rule import UNSCALED, WEIGHT, Rule, Slot, StateTensor, Step, filled
 from ipu_kit.emulator.updates.sgd import SgdRule
 
+ACCUMULATOR_PREFIX = "Accum___"
 _RULES: dict[str, type[Rule]] = {"SGD": SgdRule, "Adam": AdamRule, "Adaptive": AdaptiveRule}
 _PREVIOUS_SCALE = "PreviousLossScaling___default___FLOAT"
 
@@ -48,7 +49,7 @@ class Updater:
         self._rule = _RULES[optimizer._structure["family"]](self._optimizer)
         self.state = {name: self._rule.state(name, weight) for name, weight in weights.items()}
         self.accumulators = {
-            name: filled(f"Accum___{name}", weight, optimizer._structure["accum_type"])
+            name: filled(f"{ACCUMULATOR_PREFIX}{name}", weight, optimizer._structure["accum_type"])
             for name, weight in weights.items()
             if reduction.accumulating and not self._rule.accumulates_in_state(name)
         }
