@@ -30,31 +30,40 @@ _Rule = Callable[[Graph, Node, int, _Along, str, int], _Position]
 
 
 def batch_axes(graph: Graph, rows: int) -> dict[str, int | None]:
-    """The batch axis of each output tensor, or None. An axis may hold several entries for each row."""
+    """The batch axis of each output tensor, or None if it has none. It is left out if that is unknown.
+
+    An axis may hold several entries for each row.
+    """
     positions: dict[str, _Position] = {port.tensor: _Along(0) for port in graph.inputs}
     # Constants may have had the batch size folded into their shapes, which weights never have.
     positions.update(dict.fromkeys(graph.weights, _Trail.ABSENT))
-    for node in graph.nodes if rows > 1 else ():
+    for node in graph.nodes:
         for output in filter(None, node.outputs):
             positions[output] = _follow(graph, node, output, positions, rows)
 
     axes: dict[str, int | None] = {}
     for port in graph.outputs:
         shape, position = graph.types[port.tensor].shape, positions.get(port.tensor, _Trail.LOST)
-        if isinstance(position, _Along) and shape and shape[position.axis] == rows * position.step:
+        if port.tensor == graph.loss or position is _Trail.ABSENT:
+            axes[port.tensor] = None
+        elif isinstance(position, _Along) and (shape or (1,))[position.axis] == rows * position.step:
             axes[port.tensor] = position.axis
-        else:
-            axes[port.tensor] = 0 if position is _Trail.LOST and shape[:1] == (rows,) else None
+        elif shape[:1] == (rows,):
+            axes[port.tensor] = 0
+        elif not shape:
+            axes[port.tensor] = None
     return axes
 
 
 def _follow(graph: Graph, node: Node, output: str, positions: dict[str, _Position], rows: int) -> _Position:
     rule = _RULES.get(node.op, _same_place)
+    scalars = {name for name in node.inputs if name and not graph.types[name].shape}
     found = [positions[name] for name in node.inputs if name in positions]
     results = {
         rule(graph, node, index, position, output, rows)
         for index, position in enumerate(positions.get(name) for name in node.inputs)
         if isinstance(position, _Along)
+        and (node.inputs[index] not in scalars or rule in (_same_place, _reshaped))
     }
     along = [result for result in results if isinstance(result, _Along)]
     if along:
@@ -69,7 +78,10 @@ def _follow(graph: Graph, node: Node, output: str, positions: dict[str, _Positio
 
 def _kept(graph: Graph, source: str, position: _Along, output: str, axis: int) -> _Position:
     shape = graph.types[output].shape
-    same = 0 <= axis < len(shape) and shape[axis] == graph.types[source].shape[position.axis]
+    same = (
+        axis < len(shape or (1,))
+        and (shape or (1,))[axis] == (graph.types[source].shape or (1,))[position.axis]
+    )
     return _Along(axis, position.step) if same else _Trail.LOST
 
 
@@ -82,12 +94,14 @@ def _same_place(graph: Graph, node: Node, index: int, position: _Along, output: 
 
 def _reshaped(graph: Graph, node: Node, index: int, position: _Along, output: str, rows: int) -> _Position:
     stride = position.step * math.prod(graph.types[node.inputs[0]].shape[position.axis + 1 :])
-    shape = graph.types[output].shape
+    shape = graph.types[output].shape or (1,)  # `squeeze()` makes a scalar of a single row.
+    fitting = []
     for axis in range(len(shape)):
         inner = math.prod(shape[axis + 1 :])
         if inner and stride and stride % inner == 0 and shape[axis] % (rows * stride // inner) == 0:
-            return _Along(axis, stride // inner)
-    return _Trail.LOST
+            fitting.append(_Along(axis, stride // inner))
+    # A single row fits in several places, and the axis that holds nothing else is the likeliest.
+    return min(fitting, key=lambda along: shape[along.axis] != rows * along.step, default=_Trail.LOST)
 
 
 def _transposed(graph: Graph, node: Node, index: int, position: _Along, output: str, rows: int) -> _Position:

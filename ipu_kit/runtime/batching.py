@@ -99,15 +99,18 @@ class _Input:
 class Output:
     port: Port
     batch_axis: int | None
-    stacked: bool  # has one entry for each micro-batch
+    is_traced: bool  # if not, it may hold the rows somewhere although it has no `batch_axis`
+    shape: tuple[int, ...]  # of what `run` returns
 
-    def from_stream(self, results: Mapping[str, np.ndarray]) -> np.ndarray:
-        """From [micro-batches, *tensor] to the shape that the user gets."""
-        array = results[self.port.tensor]
-        if self.stacked:
-            return array
-        count, *shape = array.shape
-        return array.reshape([count * shape[0], *shape[1:]] if shape else ())
+
+def _output(graph: Graph, port: Port, step: StepShape, axes: Mapping[str, int | None]) -> Output:
+    axis, shape = axes.get(port.tensor), graph.types[port.tensor].shape
+    if port.tensor == graph.loss:
+        shape = (step.micro_batches,)
+    elif step.batched:
+        rows_first = axis == 0 and shape
+        shape = (step.micro_batches * shape[0], *shape[1:]) if rows_first else (step.micro_batches, *shape)
+    return Output(port, axis, port.tensor in axes, shape)
 
 
 class Batching:
@@ -119,14 +122,7 @@ class Batching:
             for port in graph.inputs
         }
         axes = batch_axes(graph, step.micro_batch_size)
-        self.outputs = [
-            Output(
-                port,
-                axes[port.tensor],
-                port.tensor == graph.loss or (step.batched and axes[port.tensor] != 0),
-            )
-            for port in graph.outputs
-        ]
+        self.outputs = [_output(graph, port, step, axes) for port in graph.outputs]
 
     def arrays(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], bool]:
         """The inputs by name, and whether they came as tensors."""

@@ -75,9 +75,19 @@ def current_launch() -> Launch:
     popdist = sdk.find("popdist").module
     if popdist is not None and popdist.isPopdistEnvSet():
         return _join_poprun(popdist)
-    if "RANK" in os.environ and "MASTER_ADDR" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+    if _under_torchrun():
         return _join_torchrun()
     return Launch()
+
+
+def is_first_process() -> bool:
+    """Known before the processes have met, and if they cannot. poprun starts its instances through Open MPI."""
+    rank = os.environ["RANK"] if _under_torchrun() else os.environ.get("OMPI_COMM_WORLD_RANK", "0")
+    return rank == "0"
+
+
+def _under_torchrun() -> bool:
+    return "RANK" in os.environ and "MASTER_ADDR" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
 
 
 def _join_poprun(popdist: ModuleType) -> Launch:

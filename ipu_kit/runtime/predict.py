@@ -23,6 +23,12 @@ def predict(batching: Batching, run: Callable[[Arrays], Arrays], arrays: Arrays)
     size = batching.step.micro_batch_size
     if any(input_.type.shape[:1] != (size,) for input_ in batching.inputs.values()):
         raise ModelError("`predict` needs axis 0 of every input to be the batch. Use `run` for this model.")
+    untraced = [output.port.name for output in batching.outputs if not output.is_traced]
+    if untraced:
+        raise ModelError(
+            f"`predict` cannot trim the output {untraced[0]!r}, as it cannot tell where the rows are in it. "
+            "Return it with the batch on axis 0, leave it out with `outputs`, or use `run`."
+        )
     reduced = any(output.batch_axis is None for output in batching.outputs)
     micro_batches, counts = _fill_micro_batches(rows, size, one_row_each=reduced)
 
@@ -48,6 +54,7 @@ def _combine(output: Output, values: list[np.ndarray], counts: list[int], size: 
     axis = output.batch_axis
     if axis is None:
         return np.asarray(np.average(np.stack(values).astype(np.float64), axis=0, weights=counts))
+    values = [np.atleast_1d(value) for value in values]
     entries_per_row = values[0].shape[axis] // size
     kept = [
         value[(slice(None),) * axis + (slice(count * entries_per_row),)]

@@ -45,6 +45,7 @@ class Session:
         self._prepared, self._backend, self._module, self._launch = prepared, backend, module, launch
         self._closed = False
         self._batching = Batching(prepared.graph, step)
+        self.batch_axes = {output.port.name: output.batch_axis for output in self._batching.outputs}
         self._weights = Weights(prepared.graph, backend)
         self._optimizer = prepared.optimizer and OptimizerState(
             prepared, prepared.optimizer, backend, self._weights
@@ -81,7 +82,8 @@ class Session:
             self.step += self.updates_per_run
             optimizer.bound.note_step(self.updates_per_run)
             self._weights.note_training(self.updates_per_run * batching.step.accumulation_factor)
-        return batching.results([output.from_stream(results) for output in batching.outputs], as_tensors)
+        shaped = [results[output.port.tensor].reshape(output.shape) for output in batching.outputs]
+        return batching.results(shaped, as_tensors)
 
     def predict(self, /, *inputs: Any, **named_inputs: Any) -> dict[str, Any]:
         """Infer on any number of rows. An output with no batch axis, such as the loss, is the mean over them."""

@@ -41,7 +41,7 @@ class _Tolerance:
         same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
         with np.errstate(invalid="ignore"):
             difference = np.where(same, 0.0, np.abs(actual - expected)).max(initial=0.0)
-        scale = max(_magnitude(expected), floor, np.finfo(np.float32).tiny)
+        scale = max(_magnitude(expected), floor, float(np.finfo(np.float32).tiny))
         return None if difference <= self.relative * scale + self.absolute else float(difference / scale)
 
 
@@ -104,7 +104,11 @@ def _probe(prepared: Prepared) -> Prepared:
 
 
 def _without_dropout(node: Node) -> Node:
-    return replace(node, attrs={**node.attrs, "ratio": 0.0}) if node.op.endswith("Dropout") else node
+    if not node.op.endswith("Dropout"):
+        return node
+    if len(node.outputs) > 1:  # Its mask is read too.
+        return replace(node, attrs={**node.attrs, "ratio": 0.0})
+    return replace(node, op="Identity", domain="", attrs={})
 
 
 def _split(example: Example, count: int) -> list[Example]:

@@ -48,6 +48,17 @@ def test_an_axis_that_only_has_the_batchs_size_is_not_taken_for_it():
     torch.testing.assert_close(predicted, model(x[:7]))
 
 
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_predict_finds_the_rows_on_any_axis(size):
+    def forward(m, x):
+        sequence, (hidden, _) = m.lstm(x)
+        return {"hidden": hidden, "tokens": sequence.flatten(0, 1), "score": sequence[:, -1, :1].squeeze()}
+
+    model, x = Forward(forward, lstm=nn.LSTM(4, 3, num_layers=2, batch_first=True)), torch.randn(5, 3, 4)
+    with emulated(micro_batch_size=size, batches_per_step=2).build(model, (x,)) as session, torch.no_grad():
+        torch.testing.assert_close(session.predict(x), model(x))
+
+
 def test_without_batching_options_shapes_are_taken_as_they_are():
     model, inputs = Forward(lambda m, a, b: (a @ b, a.sum())), (torch.randn(2, 5), torch.randn(5, 3))
     with emulated().build(model, inputs) as session:

@@ -43,6 +43,10 @@ def describe_program(prepared: Prepared, device: Device, launch: Launch) -> Prog
 
 def _options(prepared: Prepared, device: Device, launch: Launch) -> dict[str, Any]:
     strategy, training = prepared.strategy, prepared.graph.training
+    if prepared.optimizer is not None:  # One from poptorch.optim can ask for clipping itself.
+        strategy = strategy.copy(
+            max_grad_norm=prepared.state_settings.merged_with(prepared.optimizer.spec).max_grad_norm
+        )
     options = session_option_values(
         strategy,
         training=training,
