@@ -30,7 +30,9 @@ def _define(function: Callable[..., Any], call: Call) -> Kernel:
 
     def run(*tensors: torch.Tensor | None) -> Any:
         results = function(*tensors, **attributes)
-        return results[0] if isinstance(results, (tuple, list)) and len(results) == 1 else results
+        # Copies, since results are rounded in place, and the function may keep what it returns.
+        copies = [each.clone() for each in ([results] if torch.is_tensor(results) else results)]
+        return copies[0] if len(copies) == 1 else copies
 
     try:
         with isolated():

@@ -2,66 +2,67 @@
 
 from __future__ import annotations
 
+import math
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ipu_kit.emulator.engine.carriers import to_torch
 from ipu_kit.emulator.engine.randomness import derive_seed, generator
 
-_EXPONENT_BITS = 0x7F800000
-_STEPS_PER_BINADE = 1024
-_LOWEST_BINADE, _HIGHEST_BINADE = 2.0**-14, 2.0**15
-_CHUNK = 2**17  # elements rounded at a time, so that the temporaries stay in the cache
-_NOISE_OFFSETS = 2**18
+_SPARE = 2**13  # float32 values from one normal float16 value up to the next
+_SUBNORMAL_STEP = 2.0**-24
+_CHUNK = 2**18  # elements rounded at a time, so that they stay in the cache between passes
+
+_KEPT_BITS = to_torch(np.array(-_SPARE, np.int32))
+_ZERO = to_torch(np.zeros((), np.float32))
 
 
-def round_to_half(values: torch.Tensor, seed: int | None = None) -> torch.Tensor:
-    """A new float32 tensor, rounded to nearest or, given a seed, stochastically and without bias.
-
-    Autograd rounds the gradient that passes back through it in the same way.
-    """
-    if seed is None:
-        return values.half().float()
-    return _StochasticRounding.apply(values, seed)
+def round_to_half(values: Tensor, seed: int | None = None) -> Tensor:
+    """A new float32 tensor, rounded to nearest or, given a seed, stochastically and without bias."""
+    copy = values.detach().clone()
+    return round_to_half_(copy if is_packed(copy) else copy.contiguous(), seed)
 
 
-def round_to_half_(values: torch.Tensor, seed: int | None = None) -> torch.Tensor:
-    """`round_to_half` in place, for a contiguous tensor that needs no gradient."""
-    flat = values.view(-1)
-    for start in range(0, len(flat), _CHUNK):
-        chunk = flat[start : start + _CHUNK]
-        chunk.copy_(chunk.half() if seed is None else _dithered(chunk, derive_seed(seed, start)))
+def is_packed(values: Tensor) -> bool:
+    """Whether the elements fill one block of memory, as `round_to_half_` needs."""
+    return values.is_contiguous() or values.is_contiguous(memory_format=torch.channels_last)
+
+
+def round_to_half_(values: Tensor, seed: int | None = None) -> Tensor:
+    """`round_to_half` in place, for a packed tensor that autograd does not follow."""
+    size = values.numel()
+    if seed is None and size <= _CHUNK:
+        return values.copy_(values.half())
+    offset = values.storage_offset()
+    for start in range(0, size, _CHUNK):
+        chunk = values.as_strided([min(_CHUNK, size - start)], [1], offset + start)
+        if seed is None:
+            chunk.copy_(chunk.half())
+        else:
+            _round_stochastically(chunk, derive_seed(seed + start) % _CHUNK)
     return values
 
 
-class _StochasticRounding(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: torch.Tensor, seed: int) -> torch.Tensor:
-        ctx.seed = seed
-        return round_to_half_(values.clone(memory_format=torch.contiguous_format), seed)
+def _round_stochastically(values: Tensor, offset: int) -> None:
+    """Random low bits, then truncation, settle normal values. Subnormals have a coarser grid, and a second draw.
 
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
-        copy = gradients[0].clone(memory_format=torch.contiguous_format)
-        return round_to_half_(copy, derive_seed(ctx.seed, 1)), None
-
-
-def _dithered(values: torch.Tensor, seed: int) -> torch.Tensor:
-    """floor(value / ulp + uniform) * ulp, as float16. Unlike adding random bits, it is right for subnormals."""
-    binade = (values.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
-    ulp = binade.clamp_(_LOWEST_BINADE, _HIGHEST_BINADE).mul_(1 / _STEPS_PER_BINADE)
-    offset = seed % _NOISE_OFFSETS
-    noise = _noise()[offset : offset + len(values)]
-    return torch.addcdiv(noise, values, ulp).floor_().mul_(ulp).half()
+    That draw is less than half a step, so it moves no value that float16 holds.
+    """
+    (bit_noise, subnormal_noise), window = _noise(), slice(offset, offset + values.numel())
+    if math.isnan(values.sum()):  # Adding to a NaN whose bits are all set would carry it round to zero.
+        values[values.isnan()] = math.nan
+    values.view(torch.int32).add_(bit_noise[window]).bitwise_and_(_KEPT_BITS)
+    values.copy_(values.add_(subnormal_noise[window]).half())
+    values.add_(_ZERO)  # or the draw would give zeros a random sign
 
 
 @lru_cache(maxsize=None)
-def _noise() -> torch.Tensor:
-    """A shuffled even grid on [0, 1). A random window of it costs nothing, unlike fresh random numbers."""
-    grid = (generator(0).permutation(_NOISE_OFFSETS) + 0.5) / _NOISE_OFFSETS
-    # Anything closer to 1 would round up in the float32 sum, and move a value that float16 holds exactly.
-    grid = np.minimum(grid, 1 - 2.0**-13).astype(np.float32)
-    return to_torch(np.concatenate([grid, grid[:_CHUNK]]))
+def _noise() -> tuple[Tensor, Tensor]:
+    """Two shuffled even grids. A random window of them costs nothing, unlike fresh random numbers."""
+    rng, limit = generator(0), 0.5 - 1 / _SPARE
+    bits = (rng.permutation(_CHUNK) % _SPARE).astype(np.int32)
+    steps = ((rng.permutation(_CHUNK) + 0.5) / _CHUNK - 0.5).clip(-limit, limit) * _SUBNORMAL_STEP
+    return to_torch(np.tile(bits, 2)), to_torch(np.tile(steps.astype(np.float32), 2))

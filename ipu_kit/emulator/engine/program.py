@@ -168,13 +168,13 @@ class Program:
             found = torch.autograd.grad(loss, sources, torch.full_like(loss, loss_scale), allow_unused=True)
         gradients = [torch.zeros_like(x) if each is None else each for each, x in zip(found, sources)]
         for name, gradient in zip(self._watched, gradients[len(leaves) :]):
-            values[GRADIENT_PREFIX + name] = gradient.clone()
+            values[GRADIENT_PREFIX + name] = gradient.to_dense().clone()
         for index, (name, gradient) in enumerate(zip(graph.trained, _unshared(gradients[: len(leaves)]))):
             if graph.types[name].is_half:
-                round_to_half_(
-                    gradient, derive_seed(seed, index) if graph.options.stochastic_rounding else None
-                )
-            sums[name] = sums[name].add_(gradient) if name in sums else gradient
+                gradient = gradient.coalesce() if gradient.is_sparse else gradient
+                rounding = derive_seed(seed, index) if graph.options.stochastic_rounding else None
+                round_to_half_(gradient.values() if gradient.is_sparse else gradient, rounding)
+            sums[name] = sums[name].add_(gradient) if name in sums else gradient.to_dense()
 
     def _collect(
         self, values: Mapping[str, torch.Tensor], rows: slice, total: int, anchors: dict[str, np.ndarray]
@@ -208,6 +208,9 @@ def _unshared(gradients: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Autograd may hand out one buffer twice, or a strided view of one."""
     seen, owned = set(), []
     for gradient in gradients:
+        if gradient.is_sparse:
+            owned.append(gradient)
+            continue
         gradient = gradient.contiguous()
         address = gradient.untyped_storage().data_ptr()
         owned.append(gradient.clone() if address in seen else gradient)

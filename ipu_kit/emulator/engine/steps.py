@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from typing import Any, Callable, Collection, Hashable, Iterator, Sequence
+from typing import Collection, Hashable, Iterator
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from ipu_kit.emulator.engine.half import round_to_half
 from ipu_kit.emulator.engine.inference import define
 from ipu_kit.emulator.engine.model import GradientObserver, Graph, Node, TensorType
 from ipu_kit.emulator.engine.randomness import derive_seed
+from ipu_kit.emulator.engine.rounding import with_rounding
 from ipu_kit.emulator.engine.stacking import Run, stacked_run
 
 
@@ -56,7 +57,9 @@ class StepMaker:
             inputs.insert(0, Context.SEEDS)
         run = self._with_gradient_rules(run, node, kernel)
         if not kernel.exact:
-            run = self._with_rounding(run, kernel.types, inputs)
+            stochastic = self.graph.options.stochastic_rounding and any(each.is_half for each in kernel.types)
+            run = with_rounding(run, kernel.types, self._salt("rounding") if stochastic else None)
+            inputs += [Context.SEEDS] if stochastic else []
         if self.graph.options.floating_point_checks:
             masks = [index for index, name in enumerate(inputs) if name in self._masks]
             self._masks.update(node.writes if masks else ())
@@ -104,40 +107,9 @@ class StepMaker:
         positions = {index + kernel.random for index in stopped}
         return lambda *inputs: run(*(x.detach() if i in positions else x for i, x in enumerate(inputs)))
 
-    def _with_rounding(self, run: Run, types: Sequence[TensorType], inputs: list[Hashable]) -> Run:
-        """Bring the results back to what their types can hold. Adds the seeds to `inputs` if they are needed."""
-        if self.graph.options.stochastic_rounding and any(each.is_half for each in types):
-            inputs.append(Context.SEEDS)
-            return _rounding_stochastically(run, types, self._salt("rounding"))
-        fits = [_FITS.get(each.dtype.name) for each in types]
-        if not any(fits):
-            return run
-        if len(types) > 1:
-            return lambda *inputs: [fit(y) if fit else y for fit, y in zip(fits, run(*inputs))]
-        fit = _FITS[types[0].dtype.name]
-        return lambda *inputs: fit(run(*inputs))
-
-
-_FITS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "float16": round_to_half,
-    "uint16": lambda x: x & 0xFFFF,
-    "uint32": lambda x: x & 0xFFFFFFFF,
-}
-
 
 def _with_own_seeds(run: Run, salt: int) -> Run:
     return lambda seeds, *inputs: run([derive_seed(seed, salt) for seed in seeds], *inputs)
-
-
-def _rounding_stochastically(run: Run, types: Sequence[TensorType], salt: int) -> Run:
-    def rounded(*inputs: Any) -> Any:
-        results = run(*inputs[:-1])
-        seed = derive_seed(inputs[-1][0], salt)
-        if len(types) == 1:
-            return round_to_half(results, seed)
-        return [round_to_half(y, seed + i) if types[i].is_half else y for i, y in enumerate(results)]
-
-    return rounded
 
 
 def _watch(tensor: torch.Tensor) -> torch.Tensor:

@@ -105,3 +105,22 @@ def test_checks_allow_a_mask_of_infinities_until_it_makes_a_nan():
     assert run([0, -np.inf]).tolist() == [1, 0]
     with pytest.raises(poplar_application_runtime_error, match="NaN in the forward pass of Softmax"):
         run([-np.inf, -np.inf])
+
+
+def test_stochastic_rounding_loses_no_nan_and_keeps_zero_positive():
+    assert round_to_half(torch.full([99], -1, dtype=torch.int32).view(torch.float32), seed=1).isnan().all()
+    assert not round_to_half(torch.zeros(99), seed=1).signbit().any()
+
+
+def test_rounding_leaves_the_float32_side_of_a_cast_alone():
+    nodes = [
+        node("Cast", "w", "narrow", to=10),
+        node("Cast", "narrow", "wide", to=1),
+        node("Add", "wide other", "sum"),
+        node("gc.Scale", "sum", scale=0.1),
+        SUM,
+    ]
+    runner = Runner(make_model(nodes, weights={"w": np.float32([0.1]), "other": np.float32([0])}), [], "loss")
+    result = runner()
+    assert runner.variables["w"].numpy() == result["d/other"] == np.float32(0.1)
+    assert result["d/w"] == np.float16(0.1)

@@ -192,3 +192,15 @@ def test_a_graph_can_be_called_twice_and_differentiated():
     nodes = [node("gc.Call", "w", "once", callee=square), node("gc.Call", "once", callee=square), MEAN]
     result = Runner(make_model(nodes, weights={"w": np.float32([2])}), ["y"], "loss")()
     assert (result["y"], result["d/w"]) == (16, 32)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_large_table_gets_the_gradients_of_the_rows_that_were_read(dtype, tied):
+    rows, table = np.int32([[3, 3], [99, 3], [0, 7]]), normal(100, 4, dtype=dtype)
+    nodes = [node("Gather", "w rows", "read"), node("Concat", "read w" if tied else "read", axis=0)]
+    model = make_model(
+        [*nodes, node("gc.IdentityLoss", "y", "loss", reduction="Sum")], {"rows": rows[0]}, {"w": table}
+    )
+    gradient = Runner(model, [], "loss").group({"rows": rows}, range(3)).gradients["w"]
+    np.testing.assert_array_equal(gradient.T, [np.bincount(rows.ravel(), minlength=100) + 3 * tied] * 4)

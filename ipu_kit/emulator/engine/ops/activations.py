@@ -117,8 +117,11 @@ def identity(call: Call) -> Kernel:
 def cast(call: Call) -> Kernel:
     source, dtype = call.input(), read_dtype(call.attribute("to"))
     carrier = carrier_dtype(dtype)
-    widening = source.dtype == dtype or (source.is_half and dtype == np.float32)
-    return Kernel(lambda x: x.to(carrier), [source.with_dtype(dtype)], Stacking.FIRST, exact=widening)
+    result = source.with_dtype(dtype)
+    if source.is_half and dtype == np.float32 and call.training:
+        # Through a real half tensor, so that the gradient is narrowed here, and in a buffer of its own.
+        return Kernel(lambda x: x.half().float(), [result], Stacking.FIRST)
+    return Kernel(lambda x: x.to(carrier), [result], Stacking.FIRST, exact=source.dtype == dtype)
 
 
 @graphcore_op("Scale")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ipu_kit.emulator.engine.definition import Call, Kernel, Stacking, graphcore_op, onnx_op
 
@@ -23,9 +24,14 @@ def gather(call: Call) -> Kernel:
     axis = call.axis(call.attribute("axis", 0), data.rank)
     result = data.with_shape((*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]))
     dim, shape = axis - data.rank, (*call.lead, *result.shape)
+    table = data.rank == 2 and axis == 0 and 0 not in call.stacked and data.shape[0] > 8 * indices.size
 
     def run(x: Tensor, positions: Tensor) -> Tensor:
         try:
+            if (
+                table and x.is_leaf and x.requires_grad
+            ):  # Spare it a gradient full of zeros for each micro-batch.
+                return functional.embedding(positions.long(), x, sparse=True)
             return torch.index_select(x, dim, positions.reshape(-1).long()).reshape(shape)
         except (IndexError, RuntimeError):
             raise index_error(positions, data.shape[axis]) from None
