@@ -122,7 +122,7 @@ def inline_external_data(model: onnx.ModelProto) -> dict[str, Extent]:
 
 def drop_data(tensor: onnx.TensorProto) -> None:
     for field in (*_DATA_FIELDS, "external_data", "data_location"):
-        tensor.ClearField(field)  # type: ignore[arg-type]
+        tensor.ClearField(field)
 
 
 def declare(tensor: onnx.TensorProto, value: np.ndarray) -> None:

@@ -12,7 +12,7 @@ from ipu_kit.emulator.engine import TensorType
 from ipu_kit.emulator.enums import DataType
 from ipu_kit.emulator.exceptions import NotEmulatedError, popart_exception
 
-_DTYPES = {
+_DTYPES: dict[str, np.dtype] = {
     "FLOAT": np.dtype("float32"),
     "FLOAT16": np.dtype("float16"),
     "DOUBLE": np.dtype("float64"),

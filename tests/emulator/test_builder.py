@@ -132,7 +132,8 @@ def test_external_data_is_found_from_the_working_directory_and_overwritten(tmp_p
         each.name: onnx.numpy_helper.to_array(each) for each in onnx.load("saved.onnx").graph.initializer
     }
     assert_same(saved, read(session, *saved), 0)
-    assert saved["Step___w1"] == 1 and (tmp_path / "weights.bin").read_bytes() == saved["w1"].tobytes()
+    external = [saved[name].tobytes() for name in ("w1", "Accl1___w1", "Accl2___w1", "Step___w1")]
+    assert saved["Step___w1"] == 1 and (tmp_path / "weights.bin").read_bytes() == b"".join(external)
     monkeypatch.chdir(tmp_path.parent)
     with pytest.raises(popart.popart_exception, match=r"weights\.bin"):
         session.resetHostWeights(str(tmp_path / "saved.onnx"))

@@ -140,6 +140,20 @@ def test_each_replica_group_trains_its_own_value():
     assert values.ravel().tolist() == [10 - 1 - 3, 20 - 2 - 4]
 
 
+def test_a_grouped_weight_stays_a_variable_in_inference():
+    builder = popart.Builder()
+    settings = popart.VariableSettings(popart.CommGroup(popart.CommGroupType.Ungrouped, 0))
+    weight = builder.addInitializedInputTensor(np.array([[10], [20]], np.float32), settings)
+    product = builder.aiOnnx.mul([weight, builder.addInputTensor("FLOAT", [1], "x")])
+    flow, device = popart.DataFlow(1, [product]), popart.DeviceManager().acquireAvailableDevice(2)
+    session = popart.InferenceSession(
+        builder.getModelProto(), flow, device, userOptions=session_options(replicas=2)
+    )
+    session.prepareDevice()
+    session.weightsFromHost()
+    assert run(session, np.array([1, 2], np.float32))[product].tolist() == [[10], [40]]
+
+
 def test_batch_statistics_are_the_first_replicas():
     builder, ones = popart.Builder(), np.ones(1, np.float32)
     inputs = [builder.addInputTensor("FLOAT", [2, 1, 1], "x")]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import onnx
 
 from ipu_kit.emulator import log, model_files
 from ipu_kit.emulator.data_flow import DataFlow
 from ipu_kit.emulator.devices import DeviceInfo, is_ipu_target
-from ipu_kit.emulator.engine import Graph, GraphOptions, TensorType, load_graph
+from ipu_kit.emulator.engine import Graph, GraphOptions, load_graph
 from ipu_kit.emulator.enums import (
     AccumulateOuterFragmentSchedule,
     AnchorReturnTypeId,
@@ -48,8 +50,7 @@ class Blueprint:
         self.ipus = device.numIpus // self.replicas
 
         layout = Layout(model, options)
-        input_types = {**{name: info._type for name, info in shapes._infos.items()}, **layout.grouped_types()}
-        self.graph = self._load(model, loss, input_types, patterns)
+        self.graph = self._load(model, loss, shapes, patterns, layout)
         self.placement = placement.assign_ipus(self.graph, options, self.ipus)
         pipelining.check_recomputation(self.graph, options)
         if options.enablePipelining:
@@ -91,10 +92,18 @@ class Blueprint:
         return model_files.unpack_halves(model)
 
     def _load(
-        self, model: onnx.ModelProto, loss: str | None, input_types: dict[str, TensorType], patterns: Patterns
+        self,
+        model: onnx.ModelProto,
+        loss: str | None,
+        shapes: InputShapeInfo,
+        patterns: Patterns,
+        layout: Layout,
     ) -> Graph:
         anchors = list(dict.fromkeys(filter(None, map(computed_for, self.data_flow.anchors()))))
+        input_types = {**{name: info._type for name, info in shapes._infos.items()}, **layout.grouped_types()}
         options = _graph_options(self.options, self.device, patterns)
+        if layout.differs_between_replicas():  # Such a weight is a variable, whatever constantWeights says.
+            options = dataclasses.replace(options, constant_weights=False)
         graph = load_graph(model, anchors, loss=loss, input_types=input_types, options=options)
         if model.graph.node and not graph.nodes and graph.constants.keys().isdisjoint(graph.anchors):
             raise popart_exception("There is nothing to compute: no operator leads to an anchor or the loss.")

@@ -29,6 +29,9 @@ class Layout:
             domain = CommGroup(CommGroupType(kinds.get(name, 0)), sizes.get(name, 0))
             self._settings[name] = VariableSettings(domain, VariableRetrievalMode(modes.get(name, 0)))
 
+    def differs_between_replicas(self) -> bool:
+        return any(each.numReplicasReturningVariable(self._replicas) > 1 for each in self._settings.values())
+
     def grouped_types(self) -> dict[str, TensorType]:
         """The types, on one replica, of the initializers that hold a value for each replica group."""
         types, everyone = {}, self._options.getGlobalReplicationFactor()

@@ -10,7 +10,7 @@ from ipu_kit.emulator.engine import Graph, Node
 from ipu_kit.emulator.enums import RecomputationType, RecomputeType, VirtualGraphMode
 from ipu_kit.emulator.exceptions import popart_exception, popart_internal_exception
 from ipu_kit.emulator.session.option_rules import is_implicit_pipeline, refuse_first
-from ipu_kit.emulator.session.placement import annotations
+from ipu_kit.emulator.session.placement import marks_of
 from ipu_kit.emulator.settings import SessionOptions
 
 _RECOMPUTE = "__recompute_output_in_backward_pass"
@@ -45,7 +45,7 @@ def check_pipeline(
             and not options.explicitRecomputation,
         }
     )
-    given = annotations(graph, "__pipeline_stage")
+    given = marks_of(graph, "__pipeline_stage")
     stages = given or placement
     _check_order(graph, stages, popart_internal_exception if given else popart_exception)
     stages = _merge_neighbours(stages, placement)

@@ -11,7 +11,7 @@ from ipu_kit.emulator.exceptions import popart_exception
 from ipu_kit.emulator.settings import SessionOptions
 
 
-def annotations(graph: Graph, attribute: str) -> dict[Node, int]:
+def marks_of(graph: Graph, attribute: str) -> dict[Node, int]:
     """The value of a placement attribute on each node. Either all nodes have it, or none does."""
     marked = {node: node.attributes[attribute] for node in graph.nodes if attribute in node.attributes}
     if marked and len(marked) < len(graph.nodes):
@@ -22,7 +22,7 @@ def annotations(graph: Graph, attribute: str) -> dict[Node, int]:
 
 def assign_ipus(graph: Graph, options: SessionOptions, ipus: int) -> dict[Node, int]:
     mode = options.virtualGraphMode
-    marked = {} if mode is VirtualGraphMode.Off else annotations(graph, "__ipu_number")
+    marked = {} if mode is VirtualGraphMode.Off else marks_of(graph, "__ipu_number")
     if mode is VirtualGraphMode.Manual and graph.nodes and not marked:
         raise popart_exception("VirtualGraphMode.Manual needs operators that have a virtual graph.")
     if mode is VirtualGraphMode.Auto and graph.nodes and ipus > 1:
