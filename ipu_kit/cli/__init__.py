@@ -26,7 +26,7 @@ class _Commands(click.Group):
             return None
         return importlib.import_module(f"{__name__}.{cmd_name}").command
 
-    def main(self, args: Sequence[str] | None = None, *rest: Any, **options: Any) -> Any:  # type: ignore[override]
+    def main(self, args: Sequence[str] | None = None, *rest: Any, **options: Any) -> Any:
         words = list(sys.argv[1:] if args is None else args)
         if "--json" not in words:
             return super().main(words, *rest, **options)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import json
 import logging
 import os
@@ -17,6 +18,7 @@ import click
 
 from ipu_kit.errors import ConfigError, IpuKitError, MachineFault
 from ipu_kit.job.signals import Stopped
+from ipu_kit.runtime.launch import is_first_process
 
 FAILED, BAD_USAGE, REQUEUE = 1, 2, 75
 _EXIT_CODES = (((ConfigError, click.UsageError), BAD_USAGE), ((MachineFault, Stopped), REQUEUE))
@@ -33,7 +35,7 @@ class Report:
 
 
 def finish(report: Report, as_json: bool) -> NoReturn:
-    if not _speaks_for_the_job():
+    if not is_first_process():
         pass
     elif as_json:
         click.echo(json.dumps({"ok": report.exit_code == 0, **report.data}, default=str))
@@ -65,21 +67,20 @@ def _describe(error: BaseException) -> str:
     return f"unexpected {type(error).__name__}: {error} (--traceback shows where it arose)"
 
 
-def _speaks_for_the_job() -> bool:
-    """Whether this is the first of a launcher's processes. It holds before they have met, or if they cannot."""
-    return all(os.environ.get(name, "0") == "0" for name in ("RANK", "OMPI_COMM_WORLD_RANK"))
-
-
 @contextmanager
 def logs_on_stderr() -> Iterator[None]:
     """Send logs, warnings and whatever else is printed to stderr, so that stdout holds the result alone."""
     log = logging.getLogger("ipu_kit")
     handler, level, propagate = _LineHandler(), log.level, log.propagate
     log.addHandler(handler)
-    log.setLevel(logging.INFO if _speaks_for_the_job() else logging.WARNING)
+    log.setLevel(logging.INFO if is_first_process() else logging.WARNING)
     log.propagate = False
+    warn_once = functools.lru_cache(maxsize=None)(log.warning)  # Each session of a job gives the same ones.
     # Not catch_warnings, which would also undo the filters that libraries add as they load.
-    show_warning, warnings.showwarning = warnings.showwarning, lambda message, *_, **__: log.warning(message)
+    show_warning, warnings.showwarning = (
+        warnings.showwarning,
+        lambda message, *_, **__: warn_once(str(message)),
+    )
     try:
         with _native_stdout_on_stderr(), redirect_stdout(sys.stderr):
             yield

@@ -29,7 +29,8 @@ def command(job: Job, resume: bool, overwrite: bool) -> Report:
     from ipu_kit.job.training import train
 
     result = train(job, resume=resume, overwrite=overwrite)
-    lines = [f"Trained for {result['steps']:,} steps on {result['device']}: last loss {result['loss']:.4g}"]
+    loss = "" if result["loss"] is None else f": last loss {result['loss']:.4g}"
+    lines = [f"Trained for {result['steps']:,} steps on {result['device']}{loss}"]
     if "eval" in result:
         lines.append(f"Evaluation: {describe_metrics(result['eval'])}")
     return Report(result, "\n".join([*lines, f"Checkpoint: {result['checkpoint']}"]))

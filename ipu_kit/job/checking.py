@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ipu_kit.errors import ConfigError, IpuKitError, Problem
-from ipu_kit.job.order import Position
+from ipu_kit.errors import ConfigError, IpuKitError, MachineFault, Problem
+from ipu_kit.job import settings
+from ipu_kit.job.course import plot_course
 from ipu_kit.job.schema import Job
-from ipu_kit.job.training import row_order, total_steps
 from ipu_kit.job.workload import Build, Workload
 
 
@@ -15,8 +15,11 @@ def check(job: Job, *, verify: bool = False) -> list[Problem]:
     """The problems of training, then those that only evaluation has."""
     try:
         builds = Workload(job).builds()
+    except MachineFault:
+        raise
     except IpuKitError as error:
-        return _problems_of(error)
+        rules = settings.broken_rules(job, training=job.optimizer is not None)
+        return list(dict.fromkeys([*rules, *_problems_of(error)]))
     found = {name: build.strategy.check(**build.arguments, verify=verify) for name, build in builds.items()}
     if "train" not in builds:
         return found["eval"]
@@ -26,12 +29,12 @@ def check(job: Job, *, verify: bool = False) -> list[Problem]:
         for problem in found.get("eval", ())
         if (problem.scope, problem.message) not in seen
     ]
-    return [*_length_problems(job, builds["train"]), *found["train"], *in_evaluation]
+    return [*_course_problems(job, builds["train"]), *found["train"], *in_evaluation]
 
 
-def _length_problems(job: Job, build: Build) -> list[Problem]:
+def _course_problems(job: Job, build: Build) -> list[Problem]:
     try:
-        total_steps(job, row_order(job, build), Position(), 0, build.strategy.batches_per_step)
+        plot_course(job, build, {})
     except ConfigError as error:
         return _problems_of(error)
     return []

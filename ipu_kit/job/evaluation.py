@@ -9,11 +9,47 @@ from typing import TYPE_CHECKING, Any
 
 from ipu_kit.errors import ModelError
 from ipu_kit.job.metrics import Tally
+from ipu_kit.job.signals import StopRequest
 from ipu_kit.job.splits import Batch, Rows
 from ipu_kit.job.workload import Build
+from ipu_kit.runtime.launch import current_launch
 
 if TYPE_CHECKING:
     from ipu_kit.runtime.session import Session
+
+
+class Evaluator:
+    """An inference session that takes turns with a training session on the same IPUs.
+
+    After an error the run is over, so the IPUs are then not handed back.
+    """
+
+    def __init__(self, build: Build, trained: Session) -> None:
+        self.build, self._trained = build, trained
+        trained.detach()
+        self._session = build.open()
+        self._hand_back()
+
+    def tally_own_rows(self, stop: StopRequest) -> Tally:
+        """Evaluate this process's share of the rows with the current weights. A stop signal cuts it short."""
+        launch, tally, weights = current_launch(), Tally(), self._trained.state_dict()
+        start, end = (self.build.split.rows * n // launch.world_size for n in (launch.rank, launch.rank + 1))
+        self._trained.detach()
+        self._session.attach()
+        self._session.load_state_dict(weights)
+        with closing(predictions(self._session, self.build, tally, start, end)) as outputs:
+            for _ in outputs:
+                if stop.name:
+                    break
+        self._hand_back()
+        return tally
+
+    def close(self) -> None:
+        self._session.close()
+
+    def _hand_back(self) -> None:
+        self._session.detach()
+        self._trained.attach()
 
 
 def predictions(

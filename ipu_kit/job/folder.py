@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ipu_kit.errors import CheckpointError, ConfigError
 
@@ -21,6 +21,11 @@ _log = logging.getLogger(__name__)
 _CHECKPOINT_NAME = re.compile(r"step-(\d+)")
 _RESOLVED_MARK = "# Resolved by `ipu-kit train`, which writes this file anew each time it starts.\n"
 _LOCK_WAIT_SECONDS = 1.0  # for the data workers of a job that was just killed
+
+
+class Saved(NamedTuple):
+    path: Path
+    meta: dict[str, Any]
 
 
 class RunFolder:
@@ -73,18 +78,16 @@ class RunFolder:
         names = ((_CHECKPOINT_NAME.fullmatch(path.name), path) for path in self._checkpoints.glob("step-*"))
         return dict(sorted((int(match[1]), path) for match, path in names if match))
 
-    def newest_whole_checkpoint(self) -> Path | None:
+    def newest_whole_checkpoint(self) -> Saved | None:
         """None if there is no checkpoint at all."""
         from ipu_kit.runtime.checkpoint import verify_checkpoint
 
         paths = list(self.checkpoints().values())
         for path in reversed(paths):
             try:
-                verify_checkpoint(path)
+                return Saved(path, verify_checkpoint(path))
             except CheckpointError as error:
                 _log.warning("skipping the checkpoint %s: %s", path.name, error)
-            else:
-                return path
         if paths:
             raise CheckpointError(
                 f"No checkpoint in {self._checkpoints} can be read ({', '.join(path.name for path in paths)}). "
@@ -164,8 +167,5 @@ class RunFolder:
 
 def find_checkpoint(path: Path) -> Path:
     """`path` is a checkpoint, a run's folder, or the `checkpoints` folder of one."""
-    for run in (path, path.parent) if path.name == "checkpoints" else (path,):
-        newest = RunFolder(run).newest_whole_checkpoint()
-        if newest is not None:
-            return newest
-    return path
+    newest = RunFolder(path.parent if path.name == "checkpoints" else path).newest_whole_checkpoint()
+    return path if newest is None else newest.path

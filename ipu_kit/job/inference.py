@@ -17,7 +17,7 @@ from ipu_kit.job.folder import PREDICTIONS, RunFolder, find_checkpoint
 from ipu_kit.job.metrics import Tally
 from ipu_kit.job.schema import Job
 from ipu_kit.job.sources import read_arrays, write_arrays
-from ipu_kit.job.splits import ArraySplit
+from ipu_kit.job.splits import ArraySplit, Batch
 from ipu_kit.job.workload import Workload, cache_report
 from ipu_kit.runtime.launch import current_launch
 
@@ -39,7 +39,7 @@ def infer(
     build = Workload(job).inference(split)
 
     tally, count = Tally(), build.split.rows
-    with build.strategy.build(**build.arguments) as session:
+    with build.open() as session:
         if checkpoint is not None:
             session.load(checkpoint)
         with closing(predictions(session, build, tally, 0, count)) as stream:
@@ -47,10 +47,9 @@ def infer(
             parts = list(tqdm(stream, total=calls, unit="call", leave=False, disable=None))
         report = {"device": session.device.kind, "cache": cache_report(session)}
 
-    means = tally.means()
     outputs = {
-        name: np.asarray(means[name]) if name in means else np.concatenate([part[name] for part in parts])
-        for name in parts[0]
+        name: _join(parts, name, axis, session.samples_per_step, count)
+        for name, axis in session.batch_axes.items()
     }
     _save(output, outputs)
     for name, values in outputs.items():
@@ -67,6 +66,15 @@ def infer(
     }
 
 
+def _join(parts: list[Batch], name: str, axis: int | None, per_part: int, rows: int) -> np.ndarray:
+    """One output over all rows. As in `Session.predict`, one with no batch axis is the mean over them."""
+    values = [part[name] for part in parts]
+    if axis is not None:
+        return np.concatenate(values, axis)
+    counts = [min(per_part, rows - start) for start in range(0, rows, per_part)]
+    return np.asarray(np.average(values, axis=0, weights=counts), values[0].dtype)
+
+
 def _choose_checkpoint(job: Job, named: Path | None) -> Path | None:
     if named is not None:
         return find_checkpoint(named)
@@ -74,7 +82,7 @@ def _choose_checkpoint(job: Job, named: Path | None) -> Path | None:
     if newest is None:
         level = logging.WARNING if job.optimizer else logging.INFO
         _log.log(level, "%s has no checkpoint: using the model's initial weights", job.output_dir)
-    return newest
+    return newest.path if newest else None
 
 
 def _check_output(job: Job, rows: Path | None, output: Path) -> None:

@@ -63,10 +63,8 @@ def load_job(
 
     folder = Path(os.path.abspath(path)).parent
     missing = anchor_paths(data, folder, document.typed)
-    problems += _problems(
-        document, {k: v for k, v in missing.items() if k[0] not in _UNOPENED.get(purpose, ())}
-    )
-    problems += _problems(document, dict(_unmet_needs(data, purpose)))
+    needed = {keys: fault for keys, fault in missing.items() if keys[0] not in _UNOPENED.get(purpose, ())}
+    problems += _problems(document, {**needed, **dict(_unmet_needs(data, purpose))})
     try:
         job = Job.model_validate(data)
     except ValidationError as error:
@@ -74,7 +72,8 @@ def load_job(
     else:
         # `check` lists the broken rules beside the model's problems, if it gets that far.
         if problems or purpose not in ("check", "read"):
-            problems += _broken_rules(job, document, purpose)
+            rules = settings.broken_rules(job, training=job.optimizer is not None and purpose != "infer")
+            problems += [replace(rule, source=document.source_of(rule.scope.split("."))) for rule in rules]
     raise_problems(sorted(problems, key=_line))
 
     if job.train.output_dir is None:
@@ -94,11 +93,11 @@ def _unmet_needs(data: dict[str, Any], purpose: str) -> Iterator[tuple[KeyPath, 
     strategy = data.get("strategy") or {}
     if purpose == "compile" and isinstance(strategy, dict) and not strategy.get("cache_path"):
         yield ("strategy", "cache_path"), "compile needs a folder to keep its result in. Set one."
-    section = data.get("data") or {}
+    rows = data.get("data") or {}
     if (
         purpose == "train"
-        and isinstance(section, dict)
-        and not any(map(section.get, ("train", "builtin", "factory")))
+        and isinstance(rows, dict)
+        and not any(map(rows.get, ("train", "builtin", "factory")))
     ):
         yield ("data",), "training needs rows. Give it train: FILE.npz, a factory or a builtin."
 
@@ -108,19 +107,6 @@ def _problems(document: Document, faults: dict[KeyPath, str]) -> list[Problem]:
         Problem("config", f"{'.'.join(map(str, keys))}: {fault}", source=document.source_of(keys))
         for keys, fault in faults.items()
     ]
-
-
-def _broken_rules(job: Job, document: Document, purpose: str) -> list[Problem]:
-    try:
-        strategy = settings.training_strategy(job)
-    except ConfigError as error:
-        return [Problem("config", str(error), source=document.source_of(["train", "global_batch_size"]))]
-    trains = job.optimizer is not None and purpose != "infer"
-    found = dict.fromkeys(config_problems(strategy, training=True) if trains else (), "strategy")
-    if not trains or job.data.may_have("eval"):
-        for problem in config_problems(settings.evaluation_strategy(job, strategy), training=False):
-            found.setdefault(problem, "eval_strategy" if job.eval_strategy else "strategy")
-    return [replace(problem, scope=key, source=document.source_of([key])) for problem, key in found.items()]
 
 
 def _rules_of_strategy_alone(document: Document) -> list[Problem]:

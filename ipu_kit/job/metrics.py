@@ -42,12 +42,9 @@ class Tally:
             total._merge(part)
         return total
 
-    def means(self) -> dict[str, float]:
-        return {name: value / self.rows for name, value in self.sums.items()}
-
     def metrics(self) -> dict[str, Any]:
         """Empty if there is nothing to measure."""
-        measured = self.means()
+        measured = {name: value / self.rows for name, value in self.sums.items()}
         if self.labelled:
             measured["accuracy"] = self.correct / self.labelled
         return {**measured, "rows": self.rows} if measured else {}

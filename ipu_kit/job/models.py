@@ -67,8 +67,9 @@ def _from_hugging_face(name: str, class_name: str, args: dict[str, Any]) -> torc
         model = loader.from_pretrained(name, **{**args, "trust_remote_code": False})
     if not isinstance(model, torch.nn.Module):
         raise ConfigError(f"model.class: {class_name} loads no torch model. Name one such as AutoModel.")
-    if getattr(model.config, "use_cache", False):
-        model.config.use_cache = False  # A static graph has no use for past keys and values.
+    config: Any = getattr(model, "config", None)
+    if getattr(config, "use_cache", False):
+        config.use_cache = False  # A static graph has no use for past keys and values.
     return model.float()  # The strategy chooses the precision, whatever the weights were saved in.
 
 

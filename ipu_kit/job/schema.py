@@ -173,7 +173,9 @@ class Schedule(Section):
     final_factor: Optional[float] = Field(None, ge=0, le=1, description="The share of the rate at the end.")
     power: Optional[float] = Field(None, gt=0, description="The exponent of a polynomial decay.")
     gamma: Optional[float] = Field(None, gt=0, le=1, description="The factor of each drop.")
-    milestones: Optional[List[int]] = Field(None, description="The update counts after which the rate drops.")
+    milestones: Optional[List[int]] = Field(
+        None, min_length=1, description="The update counts after which the rate drops."
+    )
 
     @model_validator(mode="after")
     def _keys_fit_the_decay(self) -> Schedule:

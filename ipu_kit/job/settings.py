@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
-from ipu_kit.errors import ConfigError
+from ipu_kit.errors import ConfigError, Problem, raise_problems
 from ipu_kit.job.schema import Job
 from ipu_kit.runtime.launch import current_launch
 from ipu_kit.strategy import IpuStrategy
+from ipu_kit.strategy.rules import config_problems
 
 
 def training_strategy(job: Job) -> IpuStrategy:
@@ -23,6 +25,19 @@ def evaluation_strategy(job: Job, strategy: IpuStrategy) -> IpuStrategy:
     """The job's `strategy` with the changes in its `eval_strategy`."""
     changes = job.eval_strategy.explicit() if job.eval_strategy else {}
     return strategy.copy(**{"is_training": None, **changes})
+
+
+def broken_rules(job: Job, *, training: bool) -> list[Problem]:
+    """The rules between options that need no model. A problem's scope is the section that breaks it."""
+    try:
+        strategy = training_strategy(job)
+    except ConfigError as error:
+        return error.problems
+    found = dict.fromkeys(config_problems(strategy, training=True) if training else (), "strategy")
+    if not training or job.data.may_have("eval"):
+        for problem in config_problems(evaluation_strategy(job, strategy), training=False):
+            found.setdefault(problem, "eval_strategy" if job.eval_strategy else "strategy")
+    return [replace(problem, scope=section) for problem, section in found.items()]
 
 
 def batch_factors(strategy: IpuStrategy) -> dict[str, int]:
@@ -45,19 +60,22 @@ def _fit_batch(strategy: IpuStrategy, rows: int) -> None:
     free = "micro_batch_size" if strategy.micro_batch_size is None else "accumulation_factor"
     factors = batch_factors(strategy)
     if free in strategy.to_dict() and math.prod(factors.values()) != rows:
-        raise ConfigError(
-            f"train.global_batch_size is {rows}, but the strategy makes {math.prod(factors.values())} "
-            f"({describe_product(factors)}). Leave {free} out, and it is derived."
+        made = f"{math.prod(factors.values())} ({describe_product(factors)})"
+        _refuse_batch(
+            f"it is {rows}, but the strategy makes {made}.", f"Leave {free} out, and it is derived."
         )
     del factors[free]
     unit = math.prod(factors.values())
     if rows % unit:
-        nearest = [str(count * unit) for count in (rows // unit, rows // unit + 1) if count]
-        raise ConfigError(
-            f"train.global_batch_size is {rows}, which is no multiple of {unit} ({describe_product(factors)}). "
-            f"Set it to {' or '.join(nearest)}."
+        nearest = " or ".join(str(count * unit) for count in (rows // unit, rows // unit + 1) if count)
+        _refuse_batch(
+            f"{rows} is no multiple of {unit} ({describe_product(factors)}).", f"Set it to {nearest}."
         )
     setattr(strategy, free, rows // unit)
+
+
+def _refuse_batch(message: str, fix: str) -> None:
+    raise_problems([Problem("config", message, fix, scope="train.global_batch_size")])
 
 
 def resolved(job: Job, strategy: IpuStrategy) -> dict[str, Any]:

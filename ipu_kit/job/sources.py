@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -18,6 +19,7 @@ from ipu_kit.job.splits import ArraySplit, Batch, DatasetSplit, Split, seed_gene
 from ipu_kit.job.user_code import call_factory
 
 SPLITS = ("train", "eval")
+_log = logging.getLogger(__name__)
 _NUMPY_MARKS = (b"PK", b"\x93NUMPY")
 
 
@@ -62,6 +64,8 @@ class Sources:
         if isinstance(content, torch.utils.data.DataLoader):
             raise ModelError(f"{key} is a DataLoader. Return its dataset: the job makes the batches itself.")
         if isinstance(content, Mapping) or _is_array(content) or _is_columns(content):
+            if self._section.workers and key == "data.train":
+                _log.warning("data.workers has no effect on %s, whose arrays are in memory", key)
             return ArraySplit(key, content)
         is_stream = isinstance(content, torch.utils.data.IterableDataset)
         if is_stream or not (hasattr(content, "__len__") and hasattr(content, "__getitem__")):

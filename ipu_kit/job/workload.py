@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from ipu_kit.runtime.session import Session
     from ipu_kit.strategy import IpuStrategy
 
+_log = logging.getLogger(__name__)
 _DEFAULT_MICRO_BATCH = 8
 
 
@@ -37,6 +39,9 @@ class Build:
     @property
     def binding(self) -> Binding:
         return self._require_feed()[1]
+
+    def open(self) -> Session:
+        return self.strategy.build(**self.arguments)
 
     def _require_feed(self) -> tuple[Split, Binding]:
         if self._feed is None:
@@ -72,14 +77,18 @@ class Workload:
         split = split or self.data.get("eval") or self.data.get("train")
         return self._build(settings.evaluation_strategy(self.job, self.strategy), split, None)
 
-    def builds(self) -> dict[str, Build]:
+    def builds(self, training: bool = False) -> dict[str, Build]:
         """The sessions that running the job would compile, under "train" and "eval"."""
-        if self.job.optimizer is None:
+        if self.job.optimizer is None and not training:
             return {"eval": self.inference()}
-        training = self.training()
-        if self.data.get("eval") is None:
-            return {"train": training}
-        return {"train": training, "eval": self.inference()}
+        builds = {"train": self.training()}
+        if self.data.get("eval") is not None:
+            builds["eval"] = self.inference()
+            if self.loss is not None and not builds["eval"].binding.to_loss:
+                _log.warning("data.eval has no labels, so training can report no metrics on it")
+        elif self.job.train.eval_every is not None:
+            _log.warning("train.eval_every has no effect: the job has no evaluation rows")
+        return builds
 
     def _build(self, strategy: IpuStrategy, split: Split | None, optimizer: Any) -> Build:
         arguments = {"model": self.model, "loss": self.loss, "optimizer": optimizer}

@@ -22,9 +22,9 @@ def test_init_writes_a_job_that_checks_and_trains(tmp_path):
     assert (run_cli("init", job.parent).code, job.read_text()) == (2, "mine")
 
 
-@pytest.mark.parametrize("name", ["digits_pipeline.yaml", "digits_fp16.yaml"])
-def test_the_digits_reach_97_percent(tmp_path, name):
-    result = run_cli("train", CONFIGS / name, f"train.output_dir={tmp_path}", "--json").json
+@pytest.mark.parametrize("words", [["digits_pipeline.yaml"], ["digits_fp16.yaml", "train.epochs=3"]])
+def test_the_digits_reach_97_percent(tmp_path, words):
+    result = run_cli("train", CONFIGS / words[0], *words[1:], f"train.output_dir={tmp_path}", "--json").json
     assert result["eval"]["rows"] == 360
     assert result["eval"]["accuracy"] >= 0.97
 
@@ -89,6 +89,7 @@ def test_stdout_holds_one_object_whatever_the_users_code_prints(tmp_path):
         ("import ipu_kit\ndef build():\n    raise ipu_kit.MachineFault('link down')", [], 75, "link down"),
         ("import signal\nsignal.raise_signal(signal.SIGTERM)", [], 75, "SIGTERM"),
     ],
+    ids=lambda value: value[-20:] if isinstance(value, str) else "",
 )
 def test_a_mistake_is_one_message_and_an_exit_code(tmp_path, code, words, exit_code, expected):
     result = run_cli("train", write_job(tmp_path, code), *words, "--json")

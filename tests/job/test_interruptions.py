@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from support import kills
-from support.cli import read_log, run_cli
+from support.cli import MODEL, read_log, run_cli, write_job
 
 
 def test_a_killed_job_ends_bit_for_bit_like_an_uninterrupted_one(tmp_path):
@@ -15,13 +15,12 @@ def test_a_killed_job_ends_bit_for_bit_like_an_uninterrupted_one(tmp_path):
     assert killed == whole
 
 
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
-def test_a_stop_signal_to_all_processes_saves_and_exits_75(tmp_path, stop):
+def test_sigterm_to_all_processes_saves_and_exits_75(tmp_path):
     job = kills.write_noisy_job(tmp_path, steps=10**6, workers=1)
     with kills.start(job, "--json", "train.checkpoint_every=null", start_new_session=True) as process:
         try:
             kills.wait_until(lambda: kills.steps_logged(job) >= 3, process)
-            os.killpg(process.pid, stop)
+            os.killpg(process.pid, signal.SIGTERM)
             out, err = process.communicate(timeout=60)
         finally:
             process.kill()
@@ -30,6 +29,31 @@ def test_a_stop_signal_to_all_processes_saves_and_exits_75(tmp_path, stop):
     assert report["steps"] == len(read_log(tmp_path / "run" / "metrics.jsonl"))
     resumed = run_cli("train", job, "--resume", "--json", f"train.steps={report['steps'] + 1}")
     assert resumed.json["resumed_from"] == report["steps"]
+
+
+IMPATIENT = """
+import signal
+
+class Rows(torch.utils.data.Dataset):
+    def __init__(self, presses):
+        self.presses = presses
+
+    def __len__(self):
+        return 50
+
+    def __getitem__(self, index):
+        for _ in range(self.presses if index == 20 else 0):
+            signal.raise_signal(signal.SIGINT)
+        return torch.randn(6), 1
+"""
+
+
+@pytest.mark.parametrize(("presses", "saved"), [(1, ["step-3"]), (2, [])])
+def test_one_ctrl_c_saves_and_a_second_does_not_wait(tmp_path, presses, saved):
+    data = {"factory": "model.py:Rows", "args": {"presses": presses}, "shuffle": False}
+    result = run_cli("train", write_job(tmp_path, MODEL + IMPATIENT, data=data))
+    assert (result.code, "SIGINT" in result.err) == (75, True)
+    assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == saved
 
 
 @pytest.mark.parametrize(

@@ -183,6 +183,10 @@ def test_the_loss_names_are_those_that_a_graph_can_take():
 
 
 def test_the_published_schema_is_current():
-    published = json.loads((ROOT / "docs" / "job.schema.json").read_text())
-    assert published == json.loads(json_schema()), "Run: ipu-kit schema > docs/job.schema.json"
+    def without_defaults(schema):  # Only newer versions of pydantic spell this one out.
+        return {key: value for key, value in schema.items() if (key, value) != ("additionalProperties", True)}
+
+    texts = (ROOT / "docs" / "job.schema.json").read_text(), json_schema()
+    published, current = (json.loads(text, object_hook=without_defaults) for text in texts)
+    assert published == current, "Run: ipu-kit schema > docs/job.schema.json"
     assert published["$defs"]["Source"]["type"] == ["object", "string"]

@@ -253,3 +253,26 @@ def test_an_onnx_file_trains_like_its_torch_model(tmp_path):
     expected = run(path)
     result = run(path, "model={onnx: model.onnx}", overwrite=True)
     assert result["eval"] == pytest.approx(expected["eval"], abs=1e-5)
+
+
+RECURRENT = """
+import torch
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru = torch.nn.GRU(2, 4, num_layers=2, batch_first=True)
+
+    def forward(self, x):
+        steps, state = self.gru(x.reshape(-1, 3, 2))
+        return {"steps": steps, "state": state, "mean": x.mean(0)}
+"""
+
+
+def test_inference_joins_each_output_on_its_own_batch_axis(tmp_path):
+    job = load_job(
+        write_job(tmp_path, RECURRENT, model={"factory": "model.py:Model"}, loss=None, optimizer=None)
+    )
+    expected = Workload(job).model(torch.from_numpy(rows(21, seed=1)["x"]))
+    found = {name: torch.from_numpy(array) for name, array in np.load(infer(job)["output"]).items()}
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
