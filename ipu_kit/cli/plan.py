@@ -1,0 +1,41 @@
+"""`ipu-kit plan`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from ipu_kit.cli._options import job_command
+from ipu_kit.cli._output import Report
+
+if TYPE_CHECKING:
+    from ipu_kit.job import Job
+    from ipu_kit.plan import Plan
+
+
+@click.command("plan")
+@job_command("plan")
+@click.option(
+    "--html", metavar="FILE", type=click.Path(path_type=Path), help="Also write the plan as a web page."
+)
+def command(job: Job, html: Path | None) -> Report:
+    """Estimate memory and work on each IPU, with no IPU and no compile."""
+    from ipu_kit.job.workload import build_arguments
+
+    strategy, arguments = build_arguments(job)
+    plan = strategy.plan(**arguments)
+    if html is not None:
+        plan.to_html(html)
+    return Report(plan.to_dict(), lambda: _show(plan))
+
+
+def _show(plan: Plan) -> None:
+    from rich.console import Console
+
+    console = Console()
+    if console.is_terminal:
+        console.print(plan, crop=False)
+    else:
+        click.echo(str(plan))

@@ -1,0 +1,69 @@
+"""The graph passes, in their order."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ipu_kit.graph.gradients import guard_gradients
+from ipu_kit.graph.ir import Graph
+from ipu_kit.graph.memory_proportion import set_memory_proportions
+from ipu_kit.graph.placement import assign_ipus
+from ipu_kit.graph.precision import LARGEST_HALF, set_precision
+from ipu_kit.graph.recompute import mark_recomputation
+from ipu_kit.graph.scope_settings import LOSS_SCOPE, resolve_settings
+from ipu_kit.graph.stages import number_stages
+from ipu_kit.graph.streams import oversized_streams
+from ipu_kit.parallel.partition import partition
+from ipu_kit.parallel.serialize import serialize_ops
+from ipu_kit.quant.graph_pass import quantize_weights
+
+if TYPE_CHECKING:
+    from ipu_kit.strategy import IpuStrategy
+
+
+def run_passes(strategy: IpuStrategy, lowered: Graph) -> Graph:
+    """Place the graph and fit it to the strategy's `scopes`. It is `prepare` that resolves `auto_split`."""
+    graph = transform(
+        strategy, place(strategy, lowered), strategy.enable_pipelining, typed=not lowered.problems
+    )
+    graph = annotate(strategy, graph)
+    graph.problems += oversized_streams(graph)
+    return graph
+
+
+def place(strategy: IpuStrategy, lowered: Graph) -> Graph:
+    scopes = effective_scopes(strategy)
+    return assign_ipus(resolve_settings(lowered, scopes), scopes)
+
+
+def transform(strategy: IpuStrategy, graph: Graph, pipelined: bool, *, typed: bool = True) -> Graph:
+    """Passes that need every type wait for a faultless lowering."""
+    if typed:
+        graph = partition(graph, strategy.mesh or [], pipelined=pipelined)
+        graph = quantize_weights(serialize_ops(graph))
+    graph = number_stages(graph, pipelined=pipelined)
+    if typed:
+        graph = set_precision(graph, _default_precision(strategy, graph))
+        graph = guard_gradients(graph) if graph.training else graph
+    return graph
+
+
+def annotate(strategy: IpuStrategy, graph: Graph) -> Graph:
+    graph = mark_recomputation(
+        graph, strategy.scopes, strategy.auto_recomputation, pipelined=strategy.enable_pipelining
+    )
+    return set_memory_proportions(graph, strategy.available_memory_proportion)
+
+
+def effective_scopes(strategy: IpuStrategy) -> dict[str, Any]:
+    if strategy.loss_scaling == "auto" or strategy.loss_scaling <= LARGEST_HALF:
+        return strategy.scopes
+    # The scale is the loss's own gradient, so in fp16 the backward pass would start from infinity.
+    return {**strategy.scopes, LOSS_SCOPE: {"precision": "fp32", **strategy.scopes.get(LOSS_SCOPE, {})}}
+
+
+def _default_precision(strategy: IpuStrategy, graph: Graph) -> str | None:
+    """A model after `half()` is traced in fp32, and goes back to fp16 unless the strategy says otherwise."""
+    dtypes = {entry.host_dtype for entry in graph.state.values() if entry.is_parameter}
+    is_half_model = dtypes == {"float16"} and "enable_fp16" not in strategy.to_dict()
+    return "fp16" if strategy.enable_fp16 or is_half_model else None
