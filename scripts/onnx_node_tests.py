@@ -131,6 +131,7 @@ def main() -> int:
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression on the tests' names")
     parser.add_argument("-v", "--verbose", action="store_true", help="list every test that did not pass")
     arguments = parser.parse_args()
+    warnings.simplefilter("ignore", ik.IpuKitWarning)
     counts: dict[str, Counter[str]] = {"plain": Counter(), "expanded": Counter()}
     for case in node_tests(arguments.pattern):
         try:

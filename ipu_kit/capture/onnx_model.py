@@ -182,7 +182,7 @@ def _set_weight_roles(graph: Graph) -> None:
         for names in (settings, buffers):
             if node.op not in ("Shape", "Size") and not names.isdisjoint(node.outputs):
                 names.update(node.inputs)
-    for name, entry in list(graph.state.items()):
+    for name, entry in [item for item in graph.state.items() if not item[1].baked]:
         (tensor,) = entry.layout.tensors
         if tensor in settings or tensor in buffers:
             graph.state[name] = replace(entry, is_parameter=False)

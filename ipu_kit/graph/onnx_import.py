@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -149,12 +150,14 @@ def _plain(value: Any) -> Any:
 def _add_initializer(graph: Graph, name: str, proto: TensorProto | SparseTensorProto) -> None:
     tensor, value = safe_name(name), to_array(proto)
     graph.types[tensor] = TensorType.of(value)
-    if value.dtype.kind != "f":
-        graph.constants[tensor] = value
-        return
     code = proto.data_type if isinstance(proto, TensorProto) else proto.values.data_type
-    graph.weights[tensor] = Weight(value, trainable=True)
-    graph.state[name] = StateEntry(value, value.shape, dtype_name(code), Whole(tensor))
+    entry = StateEntry(value, value.shape, dtype_name(code), Whole(tensor))
+    if value.dtype.kind == "f":
+        graph.weights[tensor] = Weight(value, trainable=True)
+        graph.state[name] = entry
+    else:
+        graph.constants[tensor] = value
+        graph.state[name] = replace(entry, is_parameter=False, baked=True)
 
 
 def _add_input(graph: Graph, name: str, declared: TypeProto, given: TensorType | None) -> None:

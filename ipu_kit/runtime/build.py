@@ -11,12 +11,14 @@ from ipu_kit.errors import ConfigError, IpuKitError, Problem, raise_problems
 from ipu_kit.runtime.intake import Intake, Request, finish_intake, lowered, take_in
 from ipu_kit.runtime.launch import Launch, current_launch
 from ipu_kit.runtime.opening import open_session
+from ipu_kit.runtime.planning import make_plan, memory_problems
 from ipu_kit.runtime.prepare import Prepared, prepare
 from ipu_kit.runtime.session import Session
 from ipu_kit.runtime.verify import on_one_emulated_micro_batch, verify
 from ipu_kit.strategy.rules import config_problems
 
 if TYPE_CHECKING:
+    from ipu_kit.plan import Plan
     from ipu_kit.strategy import IpuStrategy
 
 
@@ -37,10 +39,17 @@ def check(
         with _listing_config_problems(strategy, request):
             intake = lowered(strategy, request)
             prepared = prepare(strategy, finish_intake(intake, request))
-        problems = prepared.graph.problems
+        problems = [*prepared.graph.problems, *memory_problems(prepared)]
         return problems or (_verify(strategy, intake, request) if verify else [])
     except IpuKitError as error:
         return _problems_of(error)
+
+
+def plan(strategy: IpuStrategy, model: Any, inputs: Any = None, **arguments: Any) -> Plan:
+    request = Request(model, inputs, **arguments)
+    with _listing_config_problems(strategy, request):
+        intake = take_in(strategy, request)
+    return make_plan(strategy, intake)
 
 
 def prepare_all_outputs(strategy: IpuStrategy, intake: Intake, request: Request) -> Prepared:

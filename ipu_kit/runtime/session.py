@@ -44,6 +44,11 @@ class Session:
 
         self._prepared, self._backend, self._module, self._launch = prepared, backend, module, launch
         self._closed = False
+        if any(port.host_dtype == "float64" for port in prepared.graph.outputs):
+            message = (
+                "An IPU has no float64, so the model is computed in float32 and its results are widened."
+            )
+            warnings.warn(message, IpuKitWarning, stacklevel=5)
         self._batching = Batching(prepared.graph, step)
         self.batch_axes = {output.port.name: output.batch_axis for output in self._batching.outputs}
         self._weights = Weights(prepared.graph, backend)

@@ -129,11 +129,15 @@ def _default_tolerance(graph: Graph) -> float:
 
 
 def _run(probe: Prepared, request: Request, example: Example) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """The outputs, as [micro-batches, ...], and the gradients."""
-    stacked = replace(
-        probe.graph, outputs=[replace(port, host_dtype="float64") for port in probe.graph.outputs]
+    """The outputs in the device's dtypes, and the gradients."""
+    unconverted = replace(
+        probe.graph,
+        outputs=[
+            replace(port, host_dtype=probe.graph.types[port.tensor].dtype.name)
+            for port in probe.graph.outputs
+        ],
     )
-    with open_session(replace(probe, graph=stacked), request, Launch()) as session:
+    with open_session(replace(probe, graph=unconverted), request, Launch()) as session:
         results = session.run(**{name: to_numpy(tensor, name) for name, tensor in example.tensors.items()})
         state = session.optimizer_state_dict("popart") if probe.optimizer else {}
     return results, {key.partition("___")[2]: velocity for key, velocity in state.items()}

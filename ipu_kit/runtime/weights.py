@@ -61,7 +61,9 @@ class Weights:
                 for key in (name, *entry.aliases)
                 if key in state
             ]
-            if not given:
+            if not given and entry.baked and name in self._on_host:  # It could not change anyway.
+                arrays[name] = self._on_host[name]
+            elif not given:
                 missing.append(name)
             elif given[0].shape != entry.shape:
                 faults.append(f"{name!r} has shape {list(given[0].shape)}, not {list(entry.shape)}")

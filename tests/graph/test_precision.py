@@ -43,6 +43,12 @@ def test_a_scope_has_its_own_precision(options, head, embed):
         torch.testing.assert_close(session.run(x)["output"], model(x).detach(), atol=2e-3, rtol=0)
 
 
+def test_a_double_model_is_told_that_it_runs_in_fp32():
+    model, x = mlp().double(), rows(4)[0].double()
+    with pytest.warns(ik.IpuKitWarning, match="no float64"), emulated().build(model, (x,)) as session:
+        torch.testing.assert_close(session.run(x)["output"], model(x).detach(), atol=1e-6, rtol=0)
+
+
 def test_a_half_model_runs_in_fp16():
     x = rows(4)[0].half()
     with emulated().build(mlp().half(), (x,)) as session:

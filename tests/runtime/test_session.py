@@ -1,4 +1,5 @@
 import numpy as np
+import onnx.parser
 import pytest
 import torch
 from support.small_models import Forward, assert_same_state, emulated, mlp, rows
@@ -186,6 +187,16 @@ def test_a_changed_constant_cannot_be_loaded():
         session.load_state_dict(session.state_dict())
         with pytest.raises(ik.CheckpointError, match="'order' differs from the constant"):
             session.load_state_dict({"order": torch.tensor([0, 1, 2])})
+
+
+def test_an_onnx_models_integers_are_in_its_state_dict_and_may_be_left_out():
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 17]>
+        g (float[2] x) => (float[2] y) <int64[2] order = {1, 0}, float[2] w = {1, 2}> {
+            picked = Gather(x, order)  y = Mul(picked, w) }""")
+    with emulated().build(model) as session:
+        assert session.state_dict()["order"].tolist() == [1, 0]
+        session.load_state_dict({"w": torch.tensor([10.0, 20.0])})
+        assert session.run(torch.tensor([3.0, 4.0]))["y"].tolist() == [40, 60]
 
 
 @pytest.mark.parametrize(
