@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 
 class popart_exception(Exception):
     pass
@@ -17,6 +19,16 @@ class popart_runtime_error(popart_exception):
 
 class OutOfMemoryException(popart_exception):
     """Here to be caught. The emulator has no memory limit, so it never raises this."""
+
+    def __init__(self, e: Any) -> None:
+        super().__init__(str(e))
+        self.error = e
+
+    def getSummaryReport(self) -> str:
+        return self.error.getSummaryReport()
+
+    def getProfilePath(self) -> str:
+        return self.error.getProfilePath()
 
 
 class poplibs_exception(Exception):

@@ -139,6 +139,17 @@ def test_external_data_is_found_from_the_working_directory_and_overwritten(tmp_p
         session.resetHostWeights(str(tmp_path / "saved.onnx"))
 
 
+def test_saving_a_model_with_an_unused_initializer_fails_after_writing_it(tmp_path):
+    proto, loss = two_layers()
+    builder = popart.Builder(proto)
+    builder.addInitializedInputTensor(np.ones(1, np.float32), "unused")
+    with pytest.raises(popart.popart_runtime_error, match="'unused'"):
+        training_session(popart.ConstSGD(0.1), (builder.getModelProto(), loss)).modelToHost(
+            str(tmp_path / "saved.onnx")
+        )
+    assert (tmp_path / "saved.onnx").exists()
+
+
 def test_reset_host_weights():
     session, weights = training_session(popart.ConstSGD(0.1)), initial_weights()
     with pytest.raises(popart.popart_runtime_error, match="float16"):

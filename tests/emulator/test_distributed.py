@@ -1,6 +1,7 @@
 """Two processes with one replica each against one process with two."""
 
 import multiprocessing
+import sys
 
 import numpy as np
 import pytest
@@ -39,7 +40,7 @@ def one_rank(rank, folder):
 
 
 def test_processes_train_as_replicas_do(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     ranks = [
         multiprocessing.get_context("fork").Process(target=one_rank, args=(rank, tmp_path))
         for rank in range(2)

@@ -27,6 +27,11 @@ def save(blueprint: Blueprint, path: str) -> None:
         elif tensor.name in blueprint.external:
             _store(blueprint, tensor, numpy_helper.to_array(tensor))
     model_files.write_model(model, path)
+    # PopART reads the file back through resetHostWeights, which knows no initializer that it dropped.
+    if blueprint.graph.training or not blueprint.options.constantWeights:
+        used = {name for node in model.graph.node for name in node.input}
+        for name in sorted(blueprint.initializers - used - blueprint.types.keys()):
+            raise popart_runtime_error(f"'{path}' is written, but nothing uses its initializer '{name}'.")
 
 
 def _store(blueprint: Blueprint, tensor: onnx.TensorProto, value: np.ndarray) -> None:

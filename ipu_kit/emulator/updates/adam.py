@@ -10,13 +10,24 @@ import torch
 
 from ipu_kit.emulator.enums import AdamMode, WeightDecayMode
 from ipu_kit.emulator.optimizers import Optimizer
-from ipu_kit.emulator.updates.rule import WEIGHT, Rule, Slot, StateTensor, Step, descend, filled, unscale
+from ipu_kit.emulator.updates.rule import (
+    WEIGHT,
+    Rule,
+    Slot,
+    StateTensor,
+    Step,
+    descend,
+    filled,
+    scalar,
+    unscale,
+)
 
 
 class AdamRule(Rule):
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer)
         self._mode = self.settings["mode"]
+        self._layerwise = self._mode in (AdamMode.Lamb, AdamMode.LambNoBias)
         self._decoupled = self.settings["weight_decay_mode"] is WeightDecayMode.Decay
         self._scaled = self.settings["scaled_optimizer_state"]
         # torch's fused kernels have the same equations, but no place to round the moments.
@@ -39,16 +50,15 @@ class AdamRule(Rule):
     def apply(self, slot: Slot, direction: torch.Tensor, step: Step) -> None:
         values, weight = slot.values, slot.tensors[WEIGHT]
         self._update_moments(slot, direction, step)
-        change, correction = self._ratio_of_moments(slot, direction, step)
+        denominator, correction = self._denominator(slot, direction, step)
         rate, decay = values["learningRate"], values["weightDecay"] if self._decoupled else 0
-        if self._mode not in (AdamMode.Lamb, AdamMode.LambNoBias):
-            descend(slot, change, rate / correction, 1 - rate * decay, step)
+        if not self._layerwise:
+            descend(slot, slot.tensors["mean"], rate / correction, rate * decay, step, over=denominator)
             return
-        change.div_(correction).add_(weight, alpha=decay)
+        change = slot.tensors["mean"].div(denominator.mul_(correction)).add_(weight, alpha=decay)
         weight_norm, change_norm = min(float(weight.norm()), values["maxWeightNorm"]), float(change.norm())
-        descend(
-            slot, change, rate * (weight_norm / change_norm if weight_norm and change_norm else 1), 1, step
-        )
+        trust = weight_norm / change_norm if weight_norm and change_norm else 1
+        descend(slot, change, rate * trust, 0, step)
 
     def update(self, slots: Sequence[Slot], gradients: Sequence[torch.Tensor], step: Step) -> None:
         if not self._fusable or any(slot.half_roles - {WEIGHT} for slot in slots):
@@ -64,7 +74,7 @@ class AdamRule(Rule):
             beta2=values["beta2"],
             weight_decay=values["weightDecay"],
             eps=values["eps"],
-            grad_scale=None if step.divisor == 1 else torch.tensor(step.divisor, dtype=torch.float32),
+            grad_scale=None if step.divisor == 1 else scalar(step.divisor),
         )
         for slot in slots:
             step.store(slot, WEIGHT)
@@ -78,39 +88,33 @@ class AdamRule(Rule):
         if self._mode is AdamMode.AdaMax:
             torch.maximum(square.mul_(beta2), gradient.abs(), out=square)
         else:
-            square.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+            square.mul_(scalar(beta2)).addcmul_(gradient, gradient, value=1 - beta2)
         step.store(slot, "mean", "square")
 
-    def _ratio_of_moments(self, slot: Slot, scratch: torch.Tensor, step: Step) -> tuple[torch.Tensor, float]:
-        """The update before the first moment's bias correction, and that correction."""
+    def _denominator(self, slot: Slot, scratch: torch.Tensor, step: Step) -> tuple[torch.Tensor, float]:
+        """What to divide the first moment by: a tensor, and a number that holds both bias corrections."""
         values, tensors = slot.values, slot.tensors
         eps = values["eps"] * (step.loss_scale if self._scaled else 1)
         first = second = 1.0
         if "step" in tensors:
-            count = float(tensors["step"].add_(1))
+            count = tensors["step"].add_(scalar(1)).item()
             first, second = 1 - values["beta1"] ** count, 1 - values["beta2"] ** count
         if self._mode is AdamMode.AdaMax:
-            return torch.div(
-                tensors["mean"], torch.add(tensors["square"], eps, out=scratch), out=scratch
-            ), first
+            return torch.add(tensors["square"], eps, out=scratch), first
         root = second**0.5
-        torch.sqrt(tensors["square"], out=scratch).add_(eps * root)
-        return torch.div(tensors["mean"], scratch, out=scratch), first / root
+        return torch.sqrt(tensors["square"], out=scratch).add_(scalar(1), alpha=eps * root), first / root
 
 
 def _fused(kernel: Callable[..., None], tensors: Sequence[Any], **values: Any) -> None:
     weights, gradients, means, squares, steps = tensors
-    torch._foreach_add_(steps, _ONE, alpha=1.0)
+    torch._foreach_add_(steps, scalar(1), alpha=1.0)
     kernel(weights, gradients, means, squares, [], steps, amsgrad=False, maximize=False, **values)
-
-
-_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 @lru_cache(maxsize=None)
 def _has_fused_kernels() -> bool:
     """Older torch has them for CUDA only."""
-    tensors = [[torch.zeros_like(_ONE)] for _ in range(5)]
+    tensors = [[torch.zeros_like(scalar(1))] for _ in range(5)]
     try:
         _fused(torch._fused_adamw_, tensors, lr=0.0, beta1=0.0, beta2=0.0, weight_decay=0.0, eps=1.0)
     except (NotImplementedError, RuntimeError, TypeError):

@@ -35,7 +35,7 @@ class AdaptiveRule(Rule):
         decay = (
             slot.values["weightDecay"] if self.settings["weight_decay_mode"] is WeightDecayMode.Decay else 0
         )
-        descend(slot, change, rate, 1 - rate * decay, step)
+        descend(slot, change, rate, rate * decay, step)
 
     def _normalize(self, slot: Slot, gradient: torch.Tensor, step: Step) -> torch.Tensor:
         tensors, alpha, eps = slot.tensors, slot.values["alpha"], slot.values["eps"]

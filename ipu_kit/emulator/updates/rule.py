@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Callable, Mapping, Sequence
 
 import numpy as np
@@ -99,7 +100,7 @@ class Rule:
 def unscale(slot: Slot, gradient: torch.Tensor, divisor: float, decay: float, step: Step) -> torch.Tensor:
     """`gradient / divisor + decay * weight`, in place."""
     if divisor != 1:
-        gradient.div_(divisor)
+        gradient.div_(scalar(divisor))
     if decay:
         gradient.add_(slot.tensors[WEIGHT], alpha=decay)
     if UNSCALED in slot.half_roles:
@@ -107,10 +108,22 @@ def unscale(slot: Slot, gradient: torch.Tensor, divisor: float, decay: float, st
     return gradient
 
 
-def descend(slot: Slot, change: torch.Tensor, rate: float, keep: float, step: Step) -> None:
-    """`weight = keep * weight - rate * change`."""
+def descend(
+    slot: Slot, change: torch.Tensor, rate: float, shrink: float, step: Step, over: torch.Tensor | None = None
+) -> None:
+    """`weight -= shrink * weight + rate * change / over`."""
     weight = slot.tensors[WEIGHT]
-    if keep != 1:
-        weight.mul_(keep)
-    weight.add_(change, alpha=-rate)
+    if shrink:
+        weight.add_(weight, alpha=-shrink)
+    if over is None:
+        weight.add_(change, alpha=-rate)
+    else:
+        weight.addcdiv_(change, over, value=-rate)
     step.store(slot, WEIGHT)
+
+
+@lru_cache(maxsize=64)
+def scalar(value: float) -> torch.Tensor:
+    """For a small tensor, torch takes longer to wrap a Python number than to do the arithmetic."""
+    with torch.inference_mode(False):
+        return torch.tensor(value, dtype=torch.float32, device="cpu")

@@ -9,7 +9,17 @@ import torch
 
 from ipu_kit.emulator.enums import DataType, SGDAccumulatorAndMomentum
 from ipu_kit.emulator.optimizers import Optimizer
-from ipu_kit.emulator.updates.rule import WEIGHT, Rule, Slot, StateTensor, Step, descend, filled, unscale
+from ipu_kit.emulator.updates.rule import (
+    WEIGHT,
+    Rule,
+    Slot,
+    StateTensor,
+    Step,
+    descend,
+    filled,
+    scalar,
+    unscale,
+)
 
 
 def _gain(values: Mapping[str, float]) -> float:
@@ -50,7 +60,7 @@ class SgdRule(Rule):
         if "combined" in tensors:
             velocity = tensors["combined"].add_(gradient, alpha=_gain(values) / step.divisor)
         elif "velocity" in tensors:
-            velocity = tensors["velocity"].mul_(values["momentum"])
+            velocity = tensors["velocity"].mul_(scalar(values["momentum"]))
             velocity.add_(gradient, alpha=_gain(values) / step.divisor)
             if values["weightDecay"]:
                 velocity.add_(tensors[WEIGHT], alpha=_gain(values) * values["weightDecay"])
@@ -66,11 +76,11 @@ class SgdRule(Rule):
         values, tensors = slot.values, slot.tensors
         if len(tensors) == 1:
             rate = values["learningRate"] * (1 - values["dampening"])
-            descend(slot, direction, rate / step.divisor, 1 - rate * values["weightDecay"], step)
+            descend(slot, direction, rate / step.divisor, rate * values["weightDecay"], step)
             return
-        descend(slot, direction, values["learningRate"] / values["velocityScaling"], 1, step)
+        descend(slot, direction, values["learningRate"] / values["velocityScaling"], 0, step)
         if "combined" in tensors:
-            tensors["combined"].mul_(values["momentum"])
+            tensors["combined"].mul_(scalar(values["momentum"]))
             if values["weightDecay"]:
                 tensors["combined"].add_(tensors[WEIGHT], alpha=_gain(values) * values["weightDecay"])
             step.store(slot, "combined")
