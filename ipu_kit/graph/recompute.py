@@ -21,9 +21,6 @@ _CHECKPOINT_ATTRIBUTES = {ATTRIBUTE: CHECKPOINT, "__exclude_patterns": ["PreUniR
 _SIDE_EFFECTS = frozenset({"Abort", "CopyVarUpdate", "PrintTensor"})
 _UNSCOPED = "unscoped"
 
-# Nodes of one region are recomputed together. None is no region: the node's results are kept.
-Regions = Mapping[Node, Hashable]
-
 
 def automatic_mode(graph: Graph, asked: str | None, *, pipelined: bool) -> str | None:
     """The `auto_recomputation` that the session needs for the marks on `graph`."""
@@ -82,6 +79,7 @@ def _mixed_modes(node: Node, mode: str, pipelined: bool) -> Problem:
 
 
 def _regions(graph: Graph, table: ScopeTable, *, everywhere: bool) -> dict[Node, Hashable]:
+    """Nodes of one region are recomputed together. None is no region: the node's results are kept."""
     parents = {link.parent for scope in {node.scope for node in graph.nodes} for link in scope.chain()}
 
     def region(node: Node) -> Hashable:
@@ -122,7 +120,7 @@ def _place(node: Node) -> tuple[int | None, int]:
 
 def _with_checkpoints(
     graph: Graph,
-    regions: Regions,
+    regions: Mapping[Node, Hashable],
     marks: Mapping[Node, int | None],
     data_nodes: set[Node],
     unrestorable: set[str],

@@ -29,7 +29,8 @@ _FROM_OUTPUT = frozenset(
     {"Clip", "Exp", "Expm1", "LeakyRelu", "LogSoftmax", "Relu", "Sigmoid", "Softmax", "Sqrt", "Tanh"}
 )
 _FROM_BOTH = frozenset(
-    {"GRU", "GlobalMaxPool", "LSTM", "Max", "MaxPool", "Min", "RNN", "ReduceL2", "ReduceLogSumExp", "ReduceMax", "ReduceMin"}
+    {"GRU", "GlobalMaxPool", "LSTM", "Max", "MaxPool", "Min", "RNN",
+     "ReduceL2", "ReduceLogSumExp", "ReduceMax", "ReduceMin"}
 )  # fmt: skip
 _GATES = {"GRU": 3, "LSTM": 4, "RNN": 1}
 

@@ -13,8 +13,6 @@ from ipu_kit.plan.setup import Setup
 from ipu_kit.plan.stage_chain import Layout, Shape, StageChain
 from ipu_kit.plan.units import Unit
 
-Scopes = Mapping[str, Mapping[str, Any]]
-
 
 class Splitter:
     """Splits one model over one number of IPUs."""
@@ -30,7 +28,7 @@ class Splitter:
                 self._pins.setdefault(host, (unit.pin["ipu"] // shape.width, chunk))
         self._layout = self._arranged()
 
-    def split(self, scopes: Scopes, aim: str, room: float = 1.0) -> dict[str, dict[str, Any]] | None:
+    def split(self, scopes: Mapping[str, Mapping[str, Any]], aim: str, room: float = 1.0) -> dict[str, dict[str, Any]] | None:
         """`scopes` with the best cuts whose verdict is expected to be no worse than `aim`, if there are any."""
         chain = StageChain(self._units, self._layout, self._shape, self._setup, aim, room)
         starts = best_cuts(chain, self._shape.stages)

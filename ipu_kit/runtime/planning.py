@@ -77,12 +77,13 @@ def memory_problems(prepared: Prepared) -> list[Problem]:
 
 
 def _tolerated_problems(prepared: Prepared) -> list[Problem]:
-    """Too few micro-batches for the pipeline, or too large ones for a stream, leave the graph as it is meant."""
+    """Those that leave the graph as it is meant: of the pipeline's depth, a stream's size or the optimizer."""
     graph, strategy = prepared.graph, prepared.strategy
     known: dict[str, Any] = {"training": graph.training, "ipus_used": ipus_used(graph)}
     of_depth = set(config_problems(strategy, stages=len(stage_ipus(graph)), **known))
     of_depth -= set(config_problems(strategy, **known))
-    return [problem for problem in graph.problems if problem in of_depth or problem.kind == "stream"]
+    harmless = {*of_depth, *prepared.optimizer_problems()}
+    return [problem for problem in graph.problems if problem in harmless or problem.kind == "stream"]
 
 
 def _setup(prepared: Prepared) -> Setup:

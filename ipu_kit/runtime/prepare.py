@@ -48,6 +48,13 @@ class Prepared:
         tensors = {name: self.graph.state[name].layout.tensors for name in self.optimizer.trained}
         return describe_for_popart(self.optimizer.spec, tensors, self.state_settings)
 
+    def optimizer_problems(self) -> list[Problem]:
+        try:
+            self.describe_optimizer()
+        except ConfigError as error:
+            return [Problem("config", str(error))]
+        return []
+
 
 def prepare(strategy: IpuStrategy, intake: Intake, processes: int = 1) -> Prepared:
     resolved, split_problems = resolve_auto_split(strategy, intake)
@@ -65,10 +72,7 @@ def prepare(strategy: IpuStrategy, intake: Intake, processes: int = 1) -> Prepar
 
     if intake.optimizer is not None and not graph.problems:
         intake.optimizer.restrict(_names_with_gradients(graph))
-        try:
-            prepared.describe_optimizer()
-        except ConfigError as error:
-            graph.problems.append(Problem("config", str(error)))
+        graph.problems += prepared.optimizer_problems()
     # With a mistyped pattern or a failed split the placement is not the one meant, and would only mislead.
     placed = not (resolved.auto_split or any(problem.kind == "config" for problem in graph.problems))
     stages, ipus = (len(stage_ipus(graph)), ipus_used(graph)) if placed and graph.nodes else (None, None)
