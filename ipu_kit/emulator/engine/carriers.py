@@ -58,5 +58,6 @@ def without_autocast() -> ContextManager[object]:
 @contextmanager
 def isolated() -> Iterator[None]:
     """Run with gradients off, whatever inference mode or autocast the caller has switched on."""
-    with torch.inference_mode(False), torch.no_grad(), without_autocast():
+    leave_inference = torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
+    with leave_inference, torch.set_grad_enabled(False), without_autocast():
         yield

@@ -12,6 +12,7 @@ from itertools import count
 from typing import Any, Callable, Hashable, Sequence
 
 from ipu_kit.emulator.engine.model import Node
+from ipu_kit.emulator.exceptions import popart_runtime_error
 
 _FILENAME = "<emulated graph>"
 _FIRST_STEP_LINE = 3
@@ -34,16 +35,21 @@ class Function:
         self, steps: Sequence[Step], inputs: Sequence[Hashable], outputs: Sequence[Hashable]
     ) -> None:
         self._steps = steps
-        self.source = _source(steps, inputs, outputs)
         namespace: dict[str, Any] = {f"f{index}": step.run for index, step in enumerate(steps)}
-        exec(compile(self.source, _FILENAME, "exec"), namespace)
-        self.call: Callable[[Sequence[Any]], list[Any]] = namespace["run"]
+        exec(compile(_source(steps, inputs, outputs), _FILENAME, "exec"), namespace)
+        self._run = namespace["run"]
 
-    def node_that_raised(self, error: BaseException) -> Node | None:
-        for frame, line in traceback.walk_tb(error.__traceback__):
-            if frame.f_code is self.call.__code__:
-                return self._steps[line - _FIRST_STEP_LINE].node
-        return None
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        try:
+            return self._run(inputs)
+        except (IndexError, RuntimeError) as error:
+            lines = [
+                line
+                for frame, line in traceback.walk_tb(error.__traceback__)
+                if frame.f_code is self._run.__code__
+            ]
+            node = self._steps[lines[0] - _FIRST_STEP_LINE].node
+            raise popart_runtime_error(f"{node} failed: {error}") from error
 
 
 def _source(steps: Sequence[Step], inputs: Sequence[Hashable], outputs: Sequence[Hashable]) -> str:

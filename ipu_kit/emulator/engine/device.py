@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Mapping
-
 import numpy as np
 
 from ipu_kit.emulator.engine.definition import Kernel
@@ -33,7 +31,7 @@ _GRADIENT_PATTERNS = {
 }
 
 
-def check_for_device(graph: Graph, kernels: Mapping[Node, Kernel]) -> None:
+def check_tensors(graph: Graph) -> None:
     casts = [node.outputs[0] for node in graph.nodes if node.op == "Cast"]
     roles = {"input": graph.streams, "variable": graph.variables, "anchor": graph.anchors, "cast": casts}
     for role, names in roles.items():
@@ -41,11 +39,9 @@ def check_for_device(graph: Graph, kernels: Mapping[Node, Kernel]) -> None:
             _check_width(role, name, graph.types[name].dtype)
     for name, value in graph.constants.items():
         _check_constant(name, value, graph.options.narrow_constants)
-    for node, kernel in kernels.items():
-        _check_node(graph, node, kernel)
 
 
-def _check_node(graph: Graph, node: Node, kernel: Kernel) -> None:
+def check_node(graph: Graph, node: Node, kernel: Kernel) -> None:
     backward = not graph.differentiated.isdisjoint(node.writes)
     differentiated = [i for i, name in enumerate(node.inputs) if backward and name in graph.differentiated]
     if reason := kernel.device_refusal or (kernel.device_gradient_refusal if differentiated else ""):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Collection, Mapping
 
-from ipu_kit.emulator.engine.definition import Kernel
+from ipu_kit.emulator.engine.definition import Kernel, call_of
+from ipu_kit.emulator.engine.inference import define
 from ipu_kit.emulator.engine.model import Graph, Node
 
 # Merging pays while the weights outweigh the activations, so the allowance grows with the weights.
@@ -12,44 +13,50 @@ _BASE_ALLOWANCE = 32 * 2**20
 _ALLOWANCE_PER_WEIGHT_BYTE = 2
 
 
-def largest_group(graph: Graph, kernels: Mapping[Node, Kernel], watched: Collection[str]) -> int:
-    """The most micro-batches that may be stacked without changing any result, within a bounded memory."""
+def varying_tensors(graph: Graph) -> set[str]:
+    """The tensors that may differ from one micro-batch to the next."""
     varying = set(graph.streams)
-    activation_bytes = 1
-    for node, kernel in kernels.items():
-        if kernel.random or not varying.isdisjoint(node.reads):
+    for node in graph.nodes:
+        if not varying.isdisjoint(node.reads) or define(call_of(graph, node)).random:
             varying.update(node.writes)
-            activation_bytes += 0 if kernel.view else sum(each.carrier_bytes for each in kernel.types)
-    if not _may_merge(graph, kernels, watched, varying):
+    return varying
+
+
+def largest_group(graph: Graph, varying: set[str], watched: Collection[str]) -> int:
+    """The most micro-batches that may be stacked without changing any result, within a bounded memory."""
+    kernels = {node: define(call_of(graph, node)) for node in graph.nodes}
+    if not _may_merge(graph, varying, watched) or not _statistics_are_private(graph, kernels, varying):
         return 1
-    weight_bytes = sum(graph.types[name].carrier_bytes for name in (*graph.variables, *graph.constants))
-    return max(1, (_BASE_ALLOWANCE + _ALLOWANCE_PER_WEIGHT_BYTE * weight_bytes) // activation_bytes)
+    allocated = [name for node, kernel in kernels.items() if not kernel.view for name in node.writes]
+    activations = sum(
+        graph.types[name].carrier_bytes for name in (*graph.streams, *allocated) if name in varying
+    )
+    weights = sum(graph.types[name].carrier_bytes for name in (*graph.variables, *graph.constants))
+    return max(1, (_BASE_ALLOWANCE + _ALLOWANCE_PER_WEIGHT_BYTE * weights) // max(activations, 1))
 
 
-def _may_merge(
-    graph: Graph, kernels: Mapping[Node, Kernel], watched: Collection[str], varying: set[str]
-) -> bool:
-    if graph.options.floating_point_checks or graph.options.stochastic_rounding:
+def _may_merge(graph: Graph, varying: set[str], watched: Collection[str]) -> bool:
+    if graph.options.floating_point_checks:
         return False
-    if graph.loss is None:
-        return True
+    if graph.options.stochastic_rounding and any(each.is_half for each in graph.types.values()):
+        return False
     # Merging sums the gradient of a shared tensor before anything can round or anchor one micro-batch's.
     shared = graph.differentiated - varying
-    if graph.loss in shared or any(name in watched or graph.types[name].is_half for name in shared):
-        return False
-    return _statistics_are_private(graph, kernels, varying)
+    return not any(name == graph.loss or name in watched or graph.types[name].is_half for name in shared)
 
 
 def _statistics_are_private(graph: Graph, kernels: Mapping[Node, Kernel], varying: set[str]) -> bool:
     """Whether each operator can carry its running statistics from one micro-batch to the next by itself."""
-    carried = []
-    for node, kernel in kernels.items():
-        for source, target in kernel.statistics.items():
-            name = node.inputs[source]
-            if graph.statistics.get(name) != node.outputs[target] or node.inputs[0] not in varying:
-                return False
-            if graph.types[name].is_half:
-                return False
-            carried.append(name)
+    if not graph.training:
+        return True
+    pairs = [
+        (node.inputs[source], node.outputs[target])
+        for node, kernel in kernels.items()
+        for source, target in kernel.statistics.items()
+    ]
     uses = [*graph.anchors, *(name for node in kernels for name in node.reads)]
-    return sum(name in graph.statistics for name in uses) == len(carried)
+    return (
+        sorted(pairs) == sorted(graph.statistics.items())
+        and sum(name in graph.statistics for name in uses) == len(pairs)
+        and all(new in varying and not graph.types[new].is_half for _, new in pairs)
+    )

@@ -139,7 +139,7 @@ class GroupResult:
     """What one replica computed over a group of micro-batches."""
 
     # Shape [micro-batches, *tensor], in the tensor's own dtype. May alias an input or a variable: copy it out.
-    anchors: dict[str, np.ndarray] = field(default_factory=dict)
+    anchors: dict[str, np.ndarray]
     # For each trained variable, the float32 sum over the group, loss scale included. Each is contiguous,
     # shares no memory with another, and is the caller's to overwrite.
-    gradients: dict[str, torch.Tensor] = field(default_factory=dict)
+    gradients: dict[str, torch.Tensor]

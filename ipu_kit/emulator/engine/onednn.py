@@ -16,13 +16,14 @@ from torch.nn import functional
 # oneDNN's name and algorithm for each activation that it can apply as it writes a result.
 ACTIVATIONS = {"": ("none", ""), "Relu": ("relu", ""), "GeluErf": ("gelu", "none"), "Gelu": ("gelu", "tanh")}
 
-_LEAST_PRODUCTS = 3_000_000  # below this, the cost of calling oneDNN outweighs its speed
+# Below this many multiplications, the cost of calling oneDNN outweighs its speed.
+_LEAST_PRODUCTS = {"inference": 1_500_000, "training": 3_000_000}
 _LEAST_EXTENT = 8
 
 
-def pays_for_linear(rows: int, inner: int, columns: int) -> bool:
-    large = rows * inner * columns >= _LEAST_PRODUCTS and min(rows, inner, columns) >= _LEAST_EXTENT
-    return large and available()
+def pays_for_linear(rows: int, inner: int, columns: int, training: bool) -> bool:
+    large = rows * inner * columns >= _LEAST_PRODUCTS["training" if training else "inference"]
+    return large and min(rows, inner, columns) >= _LEAST_EXTENT and available()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "") -> Tensor:

@@ -54,8 +54,10 @@ def _fit_half(result: Tensor, inputs: Sequence[Any], seed: int | None) -> Tensor
     if not is_packed(result) or _is_borrowed(result, inputs):
         result = result.clone(memory_format=torch.contiguous_format)
     round_to_half_(result.data, seed)
-    if result.requires_grad:
-        result.register_hook(_round_gradient if seed is None else partial(_round_gradient, seed=~seed))
+    if result.grad_fn is not None:
+        result.grad_fn.register_prehook(
+            partial(_round_gradients, result.output_nr, None if seed is None else ~seed)
+        )
     return result
 
 
@@ -67,8 +69,11 @@ def _is_borrowed(result: Tensor, inputs: Sequence[Any]) -> bool:
     )
 
 
-def _round_gradient(gradient: Tensor | None, seed: int | None = None) -> Tensor | None:
-    # Autograd may share a gradient between tensors, but only after it was rounded, so this changes no other's.
-    if gradient is None:
-        return None
-    return round_to_half_(gradient, seed) if is_packed(gradient) else round_to_half(gradient, seed)
+def _round_gradients(index: int, seed: int | None, gradients: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    gradient = gradients[index]
+    if gradient is not None and not is_packed(gradient):
+        return (*gradients[:index], round_to_half(gradient, seed), *gradients[index + 1 :])
+    if gradient is not None:
+        # Autograd may share a gradient between tensors, but only once it is rounded, so no other's changes.
+        round_to_half_(gradient, seed)
+    return None

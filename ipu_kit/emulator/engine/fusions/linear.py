@@ -11,6 +11,7 @@ from torch.nn import functional
 from ipu_kit.emulator.engine import onednn
 from ipu_kit.emulator.engine.definition import Call, Kernel, Stacking, fused_op
 from ipu_kit.emulator.engine.fusions.rewriter import Rewriter, fused
+from ipu_kit.emulator.engine.half import round_to_half_
 from ipu_kit.emulator.engine.model import Node
 from ipu_kit.emulator.engine.ops.activations import MAPS
 
@@ -20,7 +21,9 @@ def linear(call: Call) -> Kernel:
     """The weight is [out, in], or [in, out] with `flip`."""
     x, flip, activation = call.input(0), call.attribute("flip"), call.attribute("activation", "")
     columns = call.input(1).shape[flip]
-    use_onednn = onednn.pays_for_linear(math.prod(call.lead + x.shape[:-1]), x.shape[-1], columns)
+    use_onednn = onednn.pays_for_linear(
+        math.prod(call.lead + x.shape[:-1]), x.shape[-1], columns, call.training
+    )
     activate = MAPS.get(activation)
 
     def run(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -32,7 +35,15 @@ def linear(call: Call) -> Kernel:
             return onednn.DifferentiableLinear.apply(x, weight, bias)
         return onednn.linear(x, weight, bias, activation)
 
-    return Kernel(run, [x.with_shape((*x.shape[:-1], columns))], Stacking.FIRST)
+    def run_rounding_the_product(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        y = run(x, weight)
+        round_to_half_(y.data)
+        return y.add_(bias)
+
+    result = x.with_shape((*x.shape[:-1], columns))
+    return Kernel(
+        run_rounding_the_product if call.attribute("round_product", False) else run, [result], Stacking.FIRST
+    )
 
 
 def _linear(rewriter: Rewriter, node: Node, flip: bool) -> list[Node] | None:
@@ -63,13 +74,17 @@ def from_gemm(rewriter: Rewriter, node: Node) -> list[Node] | None:
 
 
 def absorb_bias(rewriter: Rewriter, node: Node) -> list[Node] | None:
-    if node.op != "Add" or not rewriter.is_float32(node.outputs[0]):
-        return None
     types = rewriter.graph.types
+    half = node.op == "Add" and types[node.outputs[0]].is_half
+    if node.op != "Add" or (half and rewriter.graph.options.stochastic_rounding):
+        return None
     for product, bias in (node.inputs, node.inputs[::-1]):
         source = rewriter.private_producer(product, "Linear")
         if source and len(source.inputs) == 2 and types[bias].shape == types[product].shape[-1:]:
-            return [replace(source, inputs=(*source.inputs, bias), outputs=node.outputs)]
+            attributes = {**source.attributes, "round_product": half}
+            return [
+                replace(source, inputs=(*source.inputs, bias), outputs=node.outputs, attributes=attributes)
+            ]
     return None
 
 

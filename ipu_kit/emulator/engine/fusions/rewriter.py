@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Callable, Collection, Optional, Sequence
 
 from ipu_kit.emulator.engine.definition import FUSED_DOMAIN, call_of
+from ipu_kit.emulator.engine.grouping import varying_tensors
 from ipu_kit.emulator.engine.inference import define, output_types
 from ipu_kit.emulator.engine.model import Graph, Node, ancestors
 from ipu_kit.spec import operator
@@ -14,15 +16,16 @@ from ipu_kit.spec import operator
 Rule = Callable[["Rewriter", Node], Optional[Sequence[Node]]]
 """Gives the nodes that replace a node, or None. Nodes that nothing reads any more are dropped afterwards."""
 
-_RANDOM = ("Random", "Dropout", "ShapedDropout")
-
 
 class Rewriter:
     def __init__(self, graph: Graph, keep: Collection[str]) -> None:
         self.graph, self.keep = graph, keep
         self.producers: dict[str, Node] = {}
-        self.varying = set(graph.streams)  # tensors that may differ between micro-batches
         self._readers = Counter(name for node in graph.nodes for name in node.reads)
+
+    @cached_property
+    def varying(self) -> set[str]:
+        return varying_tensors(self.graph)
 
     def producer(self, name: str, *ops: str) -> Node | None:
         """The node that makes a tensor, if it is one of `ops` and may be bypassed."""
@@ -44,8 +47,6 @@ class Rewriter:
                 if node is not old:
                     self._add_types(node, old)
                 self.producers.update(dict.fromkeys(node.writes, node))
-                if node.op.startswith(_RANDOM) or not self.varying.isdisjoint(node.reads):
-                    self.varying.update(node.writes)
                 nodes.append(node)
         return replace(graph, nodes=ancestors(nodes, self.keep))
 

@@ -58,21 +58,25 @@ def negative_log_likelihood(call: Call) -> Kernel:
         ignored %= 2**32
     reduce, result = _reducing(call, x.with_shape(labels.shape))
     logarithms = call.attribute("inputIsLogProbability", 0)
-    recount = ignored != _NO_LABEL and _reduction(call) == "Mean"
-    rows = (*call.lead, labels.size)
+    mean, rows = _reduction(call) == "Mean", (*call.lead, labels.size)
 
-    def run(scores: Tensor, targets: Tensor) -> Tensor:
-        flat = targets.reshape(-1).long()
+    def picked(scores: Tensor, flat: Tensor, reduction: str) -> Tensor:
+        matrix = scores if scores.dim() == 2 else scores.reshape(-1, classes)
         try:
-            terms = functional.nll_loss(
-                scores.reshape(-1, classes), flat, ignore_index=ignored, reduction="none"
-            )
+            return functional.nll_loss(matrix, flat, ignore_index=ignored, reduction=reduction)
         except IndexError:
             raise index_error(flat[flat != ignored], classes) from None
+
+    def run(scores: Tensor, targets: Tensor) -> Tensor:
+        flat = targets.long().flatten()
+        counted = flat.numpy() != ignored
+        if logarithms and mean and not call.lead and counted.any():  # the usual case, in one operator
+            return picked(scores, flat, "mean")
+        terms = picked(scores, flat, "none")
         if not logarithms:
-            terms = -floored_log(-terms, x.is_half) * (flat != ignored)
-        if recount:
-            return terms.view(rows).sum(-1) / (flat != ignored).view(rows).sum(-1).clamp_min(1)
+            terms = -floored_log(-terms, x.is_half) * torch.from_numpy(counted)
+        if mean:
+            return terms.view(rows).sum(-1) / torch.from_numpy(counted).view(rows).sum(-1).clamp_min(1)
         return reduce(terms.view(targets.shape))
 
     return Kernel(run, [result], Stacking.ALL)
