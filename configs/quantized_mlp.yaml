@@ -1,6 +1,7 @@
 # Digits, trained with float weights, then evaluated and served with integer ones.
 #   ipu-kit train configs/quantized_mlp.yaml
 #   ipu-kit infer configs/quantized_mlp.yaml
+#   ipu-kit plan configs/quantized_mlp.yaml optimizer=null
 model: {factory: "quantized_mlp.py:build"}
 data: {builtin: digits}
 loss: cross_entropy

@@ -98,6 +98,12 @@ def test_placement_of_the_experts(options, scopes, experts, after):
     assert {attribute(node, "__ipu_number") for node in graph.node if "after/" in node.name} == {after}
 
 
+@pytest.mark.parametrize("cut", [{"stage": 0}, {"chunk_id": 0}])
+def test_pipelined_experts_cannot_share_a_stage_or_a_chunk(cut):
+    with pytest.raises(ik.ModelError, match=r"cannot span IPUs|only passes data forwards"):
+        strategy(enable_pipelining=True, scopes={"moe": cut}).build(Model(), (torch.randn(1, 6),))
+
+
 def test_padding_takes_no_slot_from_real_rows():
     model, x = Model(top_k=2, capacity=2), torch.randn(8, 6)
     with strategy().build(model, (x,), outputs=["y"]) as session:

@@ -160,7 +160,7 @@ def test_shards_start_at_the_enclosing_ipu_and_end_at_a_cut():
     assert ipus_of(graph, "Tanh") == [1, 2]
 
 
-def test_an_onnx_model_with_a_sharded_output(tmp_path):
+def test_an_onnx_model_with_a_sharded_output():
     model, x = nn.Sequential(nn.Linear(8, 6), nn.Tanh()), torch.randn(4, 8)
     with strategy().build(model, (x,)) as whole:
         onnx_model = whole.onnx_model
