@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 # Loads PopART, if it is there, before the caller's next import can bring in onnx.
 import ipu_kit.sdk  # noqa: F401
@@ -17,6 +16,7 @@ from ipu_kit.errors import (
     ModelError,
     Problem,
 )
+from ipu_kit.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from ipu_kit.optim import Optimizer
@@ -52,17 +52,9 @@ _HOMES = {
     "Session": "runtime.session",
     "ipu_shard_guard": "strategy",
     "set_ipu_shard": "strategy",
+    **{package: package for package in ("emulator", "parallel", "quant", "testing")},
 }
-_PUBLIC_PACKAGES = ("emulator", "parallel", "quant", "testing")
-
-
-def __getattr__(name: str) -> Any:
-    if name in _PUBLIC_PACKAGES:
-        return importlib.import_module(f"ipu_kit.{name}")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'ipu_kit' has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f"ipu_kit.{_HOMES[name]}"), name)
-    return globals()[name]
+__getattr__ = lazy_exports(__name__, _HOMES)
 
 
 def __dir__() -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ipu_kit.errors import Problem
 from ipu_kit.graph.ir import Graph, Node
@@ -41,11 +41,12 @@ class IndexRange:
     count: int
     reader: str
     ignored: int | None = None
+    lowest: int = 0
 
 
 def index_ranges(graph: Graph) -> dict[str, list[IndexRange]]:
     """For each integer input, by tensor name, the lookups that read it unchanged."""
-    consumers = graph.consumers()
+    consumers, producers = graph.consumers(), graph.producers()
 
     def ranges(name: str) -> Iterator[IndexRange]:
         for node in consumers[name]:
@@ -53,12 +54,22 @@ def index_ranges(graph: Graph) -> dict[str, list[IndexRange]]:
                 yield from ranges(node.outputs[0])
             elif node.op in ("Gather", "Nll") and node.inputs[1] == name:
                 yield _range_of(graph, node)
+            elif _counts_from_the_end(node, name, producers):
+                yield from (replace(found, lowest=-found.count) for found in ranges(node.outputs[0]))
 
     return {
         port.tensor: list(dict.fromkeys(ranges(port.tensor)))
         for port in graph.inputs
         if graph.types[port.tensor].dtype.kind in "iu"
     }
+
+
+def _counts_from_the_end(node: Node, name: str, producers: dict[str, Node]) -> bool:
+    """Whether this is the `where(i < 0, i + size, i)` that lowering puts before a Gather."""
+    if node.op != "Where" or node.inputs[2] != name:
+        return False
+    sources = [producers.get(source) for source in node.inputs[:2]]
+    return [source and (source.op, source.inputs[0]) for source in sources] == [("Less", name), ("Add", name)]
 
 
 def _range_of(graph: Graph, node: Node) -> IndexRange:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from ipu_kit.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from ipu_kit.parallel import spmd
@@ -17,12 +18,6 @@ _HOMES = {
     "MixtureOutput": "experts",
     "global_gather": "exchange",
     "global_scatter": "exchange",
+    "spmd": "spmd",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name == "spmd":
-        return importlib.import_module(f"{__name__}.spmd")
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = lazy_exports(__name__, _HOMES)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from ipu_kit.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from ipu_kit.quant.functional import weight_dequantize, weight_only_linear, weight_quantize
@@ -24,9 +25,4 @@ _HOMES = {
     "weight_only_linear": "functional",
     "weight_quantize": "functional",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = lazy_exports(__name__, _HOMES)

@@ -9,6 +9,8 @@ import torch
 
 from ipu_kit.errors import IpuKitError, ModelError
 
+_TORCH_FLOATS = {np.dtype("float16"): torch.float16, np.dtype("float32"): torch.float32}
+
 
 def numpy_dtype(host_dtype: str) -> np.dtype:
     """NumPy has no bfloat16, so float32 holds it."""
@@ -29,6 +31,16 @@ def to_numpy(value: Any, what: str, error: type[IpuKitError] = ModelError) -> np
     return array
 
 
+def converted(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Contiguous and of `dtype`; the same memory if it is that already."""
+    array = np.asarray(array, order="C")
+    if array.dtype == dtype:
+        return array
+    if {array.dtype, dtype} == _TORCH_FLOATS.keys() and array.flags.writeable:
+        return torch.from_numpy(array).to(_TORCH_FLOATS[dtype]).numpy()  # NumPy's is some 30 times slower.
+    return array.astype(dtype)
+
+
 def to_torch(array: np.ndarray, host_dtype: str) -> torch.Tensor:
-    tensor = torch.from_numpy(array.astype(numpy_dtype(host_dtype), copy=False))
+    tensor = torch.from_numpy(converted(array, numpy_dtype(host_dtype)))
     return tensor.bfloat16() if host_dtype == "bfloat16" else tensor

@@ -16,8 +16,8 @@ import torch
 from ipu_kit.errors import ModelError, near_matches
 from ipu_kit.graph.batch_axes import batch_axes
 from ipu_kit.graph.ir import Graph, Port, TensorType
-from ipu_kit.graph.streams import IndexRange, index_ranges
-from ipu_kit.runtime.arrays import numpy_dtype, to_numpy, to_torch
+from ipu_kit.graph.streams import IndexRange
+from ipu_kit.runtime.arrays import converted, numpy_dtype, to_numpy, to_torch
 
 # The kinds of array that an input of each kind takes. Any other would lose values, or is a mix-up of inputs.
 _ACCEPTED_KINDS = {"f": "f", "i": "iub", "u": "iub", "b": "b"}
@@ -65,7 +65,7 @@ class _Input:
             )
         if array.dtype.kind in "iu" and array.size and (self._ranges or array.dtype != self.type.dtype):
             self._check_range(array)
-        return np.asarray(array, self.type.dtype, order="C")
+        return converted(array, self.type.dtype)
 
     def _wrong_shape(self, shape: tuple[int, ...]) -> ModelError:
         name = self.port.name
@@ -86,11 +86,13 @@ class _Input:
                 f"The input {self.port.name!r} holds {low if low < limits.min else high}, which does not fit the "
                 f"{self.type.dtype} that it is on the IPU."
             )
-        for allowed in (allowed for allowed in self._ranges if low < 0 or high >= allowed.count):
-            outside = array[((array < 0) | (array >= allowed.count)) & (array != allowed.ignored)]
+        for allowed in (allowed for allowed in self._ranges if low < allowed.lowest or high >= allowed.count):
+            outside = array[
+                ((array < allowed.lowest) | (array >= allowed.count)) & (array != allowed.ignored)
+            ]
             if outside.size:
                 raise ModelError(
-                    f"The input {self.port.name!r} holds {outside[0]}, but {allowed.reader} takes only 0 to "
+                    f"The input {self.port.name!r} holds {outside[0]}, but {allowed.reader} takes only {allowed.lowest} to "
                     f"{allowed.count - 1}. Check the data against the model's vocabulary or classes."
                 )
 
@@ -114,8 +116,7 @@ def _output(graph: Graph, port: Port, step: StepShape, axes: Mapping[str, int | 
 
 
 class Batching:
-    def __init__(self, graph: Graph, step: StepShape) -> None:
-        ranges = index_ranges(graph)
+    def __init__(self, graph: Graph, step: StepShape, ranges: Mapping[str, Sequence[IndexRange]]) -> None:
         self.step = step
         self.inputs = {
             port.name: _Input(port, graph.types[port.tensor], step, ranges.get(port.tensor, ()))
@@ -141,7 +142,7 @@ class Batching:
         seen = set()
         for output, array in zip(self.outputs, arrays):
             port = output.port
-            array = array.astype(numpy_dtype(port.host_dtype), copy=port.tensor in seen)
+            array = converted(array.copy() if port.tensor in seen else array, numpy_dtype(port.host_dtype))
             results[port.name] = to_torch(array, port.host_dtype) if as_tensors else array
             seen.add(port.tensor)
         return results

@@ -20,6 +20,7 @@ from typing import Any, Callable
 
 from filelock import FileLock, Timeout
 
+from ipu_kit.checksums import file_checksum
 from ipu_kit.errors import ConfigError
 
 FORMAT_VERSION = 1
@@ -80,7 +81,7 @@ class CacheSlot:
     def commit(self) -> bool:
         """Vouch for the executables that are in the folder now, and say whether any is new."""
         known = (_read_manifest(self.path) or {}).get("files", {})
-        new = {file.name: file_digest(file) for file in self.path.glob("*.popef") if file.name not in known}
+        new = {file.name: file_checksum(file) for file in self.path.glob("*.popef") if file.name not in known}
         if new:
             manifest = {"format_version": FORMAT_VERSION, "summary": self._summary, "key": self._key}
             draft = self.path / f"{_MANIFEST}.draft"
@@ -149,16 +150,8 @@ def prune(
     return removed
 
 
-def file_digest(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        for block in iter(lambda: file.read(2**20), b""):
-            digest.update(block)
-    return digest.hexdigest()
-
-
 def _holds(path: Path, digest: str) -> bool:
-    return path.is_file() and file_digest(path) == digest
+    return path.is_file() and file_checksum(path) == digest
 
 
 def _lock(folder: Path) -> FileLock:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError
 
+from ipu_kit.checksums import file_checksum
 from ipu_kit.errors import CheckpointError
 from ipu_kit.runtime.atomic_folder import current_file, replacing_files
 
@@ -48,7 +49,7 @@ def write_checkpoint(directory: str | os.PathLike[str], checkpoint: Checkpoint) 
         _refuse_foreign_files(folder)
         with replacing_files(folder) as staging:
             _write_tensors(staging, checkpoint)
-            meta["checksums"] = {name: _file_checksum(staging / name) for name in (WEIGHTS, OPTIMIZER)}
+            meta["checksums"] = {name: file_checksum(staging / name) for name in (WEIGHTS, OPTIMIZER)}
             meta["checksums"][META] = _meta_checksum(meta)
             (staging / META).write_text(json.dumps(meta, indent=1) + "\n", encoding="utf-8")
             for name in (WEIGHTS, OPTIMIZER):  # some versions of safetensors ignore the umask
@@ -157,7 +158,7 @@ def _verified_meta(folder: Path) -> dict[str, Any]:
             path = current_file(folder, name)
             if not path.is_file():
                 raise _damaged(folder, f"{name} is missing")
-            if _file_checksum(path) != meta["checksums"].get(name):
+            if file_checksum(path) != meta["checksums"].get(name):
                 raise _damaged(folder, f"{name} is truncated or altered (its checksum differs)")
     except OSError as error:
         raise CheckpointError(f"Cannot read the checkpoint {folder}: {error}") from error
@@ -196,11 +197,3 @@ def _meta_checksum(meta: Mapping[str, Any]) -> str:
     """Over the values and not the text, which has to hold this checksum too."""
     others = {name: checksum for name, checksum in meta["checksums"].items() if name != META}
     return hashlib.sha256(json.dumps({**meta, "checksums": others}, sort_keys=True).encode()).hexdigest()
-
-
-def _file_checksum(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import re
+import shutil
 import sys
 import time
 import warnings
 from typing import Any, Callable
+
+from tqdm import tqdm
 
 from ipu_kit.errors import DeviceError, IpuKitWarning
 
@@ -19,6 +22,12 @@ def percent_in(line: str) -> int | None:
     """The figure in PopART's progress line, which is all that it tells Python about a compile."""
     found = _PROGRESS_LINE.search(line)
     return int(found.group(1)) if found else None
+
+
+def terminal_bar(**options: Any) -> tqdm[Any]:
+    """Silent off a terminal. By itself, tqdm would also draw nothing on one that reports no size."""
+    columns, lines = shutil.get_terminal_size()
+    return tqdm(ncols=(columns or 80) - 1, nrows=lines or 24, disable=None, **options)
 
 
 class CompileProgress:
@@ -83,9 +92,7 @@ class _Display:
     def show(self, progress: int, total: int) -> None:
         if sys.stderr.isatty():
             if self._bar is None:
-                from tqdm import tqdm
-
-                self._bar = tqdm(total=total, desc="Compiling", bar_format="{l_bar}{bar}| {elapsed}")
+                self._bar = terminal_bar(total=total, desc="Compiling", bar_format="{l_bar}{bar}| {elapsed}")
             self._bar.update(progress - self._bar.n)
         elif progress == total or progress >= self._logged + _LOG_STEP:
             self._logged = progress

@@ -11,6 +11,7 @@ import torch
 
 import ipu_kit
 from ipu_kit.errors import ConfigError, DeviceError, IpuKitWarning
+from ipu_kit.graph.streams import index_ranges
 from ipu_kit.optim.state import State, check_state
 from ipu_kit.quant import quantization_report
 from ipu_kit.runtime.backend import Backend
@@ -49,7 +50,8 @@ class Session:
                 "An IPU has no float64, so the model is computed in float32 and its results are widened."
             )
             warnings.warn(message, IpuKitWarning, stacklevel=5)
-        self._batching = Batching(prepared.graph, step)
+        # Before the passes, an embedding is not yet cut into blocks.
+        self._batching = Batching(prepared.graph, step, index_ranges(prepared.lowered))
         self.batch_axes = {output.port.name: output.batch_axis for output in self._batching.outputs}
         self._weights = Weights(prepared.graph, backend)
         self._optimizer = prepared.optimizer and OptimizerState(

@@ -140,6 +140,23 @@ def test_wrong_arguments_to_build_are_named(arguments, message):
     assert len(emulated().check(**arguments)) == 1
 
 
+@pytest.mark.parametrize("options", [{}, {"mesh": [2], "scopes": {"table": {"shard": {"weight": [0, -1]}}}}])
+def test_an_index_out_of_range_is_stopped_on_the_host(options):
+    embedding = Forward(lambda m, ids: m.table(ids), table=nn.Embedding(6, 2))
+    with emulated(**options).build(embedding, (torch.tensor([1, 2]),)) as session:
+        for index in (6, -1):
+            with pytest.raises(ik.ModelError, match=f"holds {index}, but 'table' takes only 0 to 5"):
+                session.run(torch.tensor([1, index]))
+
+
+def test_plain_indexing_may_count_from_the_end():
+    model = Forward(lambda m, ids: m.table[ids], table=nn.Parameter(torch.arange(6.0)))
+    with emulated().build(model, (torch.tensor([1, 2]),)) as session:
+        assert session.run(torch.tensor([-6, -1]))["output"].tolist() == [0, 5]
+        with pytest.raises(ik.ModelError, match="takes only -6 to 5"):
+            session.run(torch.tensor([-7, 0]))
+
+
 def test_the_model_is_unchanged_until_sync():
     model = noisy_model()
     with trainer(model) as session:

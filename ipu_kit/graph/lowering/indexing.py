@@ -31,8 +31,10 @@ def wrapped(indices: Value, size: int | np.ndarray) -> Value:
 
 
 @rule("Gather")
-def gather(site: Site, x: Value, indices: Value, *, axis: int = 0) -> Value:
-    indices = wrapped(indices, x.shape[x.axis(axis)])
+def gather(site: Site, x: Value, indices: Value, *, axis: int = 0, non_negative: int = 0) -> Value:
+    """Capture sets `non_negative` where torch itself refuses a negative index."""
+    unsigned = non_negative and indices.array is None
+    indices = indices.cast(INT32) if unsigned else wrapped(indices, x.shape[x.axis(axis)])
     if indices.scalar is not None and not indices.rank:
         return x.pick(axis, int(indices.scalar))
     return x.take(axis, indices)

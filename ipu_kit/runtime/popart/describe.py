@@ -11,9 +11,9 @@ from typing import Any
 
 from onnx import ModelProto
 
+from ipu_kit.checksums import file_checksum
 from ipu_kit.errors import ConfigError, IpuKitWarning, ModelError
 from ipu_kit.graph.onnx_export import to_onnx
-from ipu_kit.runtime.cache import file_digest
 from ipu_kit.runtime.devices import Device
 from ipu_kit.runtime.engine_options import engine_options
 from ipu_kit.runtime.launch import Launch
@@ -108,7 +108,7 @@ def cache_key(prepared: Prepared, program: Program, device: Device, launch: Laun
         **{f"optimizer {name}": _fixed_part(value) for name, value in (program.optimizer or {}).items()},
         **program.options,
         "patterns": program.patterns,
-        "custom operator libraries": [file_digest(Path(library)) for library in program.libraries],
+        "custom operator libraries": [file_checksum(Path(library)) for library in program.libraries],
         "IPUs": device.num_ipus,
         "IPU version": device.ipu_version,
         "processes": launch.world_size,
