@@ -164,3 +164,27 @@ def test_strided_groups_take_every_nth_channel():
         np.testing.assert_allclose(
             actual[:, group::2], F.group_norm(torch.tensor(IMAGE[:, group::2]), 1), atol=1e-5
         )
+
+
+def test_batch_statistics_of_large_images_keep_float32_accuracy():
+    x, mix = normal(8, 4, 32, 32) + 3, normal(8, 4, 32, 32, seed=1) + 0.5
+    nodes = [
+        node("Conv", "x w", "conv"),
+        node("gc.BatchNormalization", "conv scale bias mean var", "y m v saved_mean saved_var"),
+        node("Mul", "y mix", "mixed"),
+        node("gc.IdentityLoss", "mixed", "loss", reduction="Sum"),
+    ]
+    weights = {"w": normal(4, 4, 1, 1), "scale": ROW, "bias": ROW + 1, "mean": ROW, "var": abs(ROW)}
+    model = make_model(nodes, {"x": x}, weights, {"mix": mix})
+    actual = Runner(model, ["y", "v", "conv", "Gradient___conv"], "loss")({"x": x})
+
+    conv, scale, bias = (
+        torch.tensor(each).double().requires_grad_() for each in (actual["conv"], ROW, ROW + 1)
+    )
+    variance = torch.tensor(abs(ROW)).double()
+    y = F.batch_norm(conv, variance.clone(), variance, scale, bias, training=True)
+    y.backward(torch.tensor(mix).double())
+    expected = {"y": y.detach(), "v": variance, "Gradient___conv": conv.grad, "d/bias": bias.grad}
+    for name, value in expected.items():
+        np.testing.assert_allclose(actual[name], value, rtol=1e-6, atol=2e-6)
+    np.testing.assert_allclose(actual["d/scale"], scale.grad, atol=2e-3)

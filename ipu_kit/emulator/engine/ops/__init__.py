@@ -3,6 +3,7 @@
 from ipu_kit.emulator.engine.ops import (  # noqa: F401
     activations,
     arithmetic,
+    batch_norm,
     constants,
     convolution,
     dynamic,
