@@ -10,6 +10,7 @@ import sys
 import types
 from typing import Any, Iterator
 
+import numpy as np
 import onnx
 import pytest
 import torch
@@ -22,8 +23,9 @@ OUTCOMES = ("skipped", "passed", "wording", "not emulated", "error", "different"
 
 
 def bind_popart() -> None:
-    """Also restores the things in onnx and torch that the tests rely on and later releases dropped."""
+    """Also restores the things in numpy, onnx and torch that the tests rely on and later releases dropped."""
     sys.modules["popart"] = emulator
+    vars(np).setdefault("bool", bool)
     if not hasattr(onnx, "mapping"):
         mapping: Any = types.ModuleType("onnx.mapping")
         to_numpy = onnx.helper.tensor_dtype_to_np_dtype

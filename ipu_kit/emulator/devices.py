@@ -111,9 +111,10 @@ def is_ipu_target(device: DeviceInfo) -> bool:
 
 @bound("DeviceManager")
 class DeviceManager:
-    """Emulated hardware is never busy: each request gets new IPUs. The device with id n has 2**n of them."""
+    """Emulated hardware never runs out: each request gets new IPUs. The device with id n has 2**n."""
 
     _instance: ClassVar[DeviceManager | None] = None
+    _taken_by_id: ClassVar[weakref.WeakValueDictionary[int, DeviceInfo]] = weakref.WeakValueDictionary()
 
     def __new__(cls) -> DeviceManager:
         cls._instance = cls._instance or super().__new__(cls)
@@ -153,18 +154,32 @@ class DeviceManager:
             devices[0].attach()
         return devices[0]
 
+    tryAcquireAvailableDevice = acquireAvailableDevice
+
+    def tryAcquireDeviceById(
+        self,
+        id: int,
+        pattern: SyncPattern = SyncPattern.Full,
+        connectionType: DeviceConnectionType = DeviceConnectionType.Always,
+    ) -> DeviceInfo | None:
+        if convert(id, "int") not in range(31):
+            raise poplar_exception(f"There is no device with id {id}.")
+        holder = self._taken_by_id.get(id)
+        if holder is not None and holder.isAttached and connectionType is DeviceConnectionType.Always:
+            return None
+        device = self._taken_by_id[id] = self.acquireAvailableDevice(2**id, 0, pattern, connectionType)
+        return device
+
     def acquireDeviceById(
         self,
         id: int,
         pattern: SyncPattern = SyncPattern.Full,
         connectionType: DeviceConnectionType = DeviceConnectionType.Always,
     ) -> DeviceInfo:
-        if convert(id, "int") not in range(31):
-            raise poplar_exception(f"There is no device with id {id}.")
-        return self.acquireAvailableDevice(2**id, 0, pattern, connectionType)
-
-    tryAcquireAvailableDevice = acquireAvailableDevice
-    tryAcquireDeviceById = acquireDeviceById
+        device = self.tryAcquireDeviceById(id, pattern, connectionType)
+        if device is None:
+            raise popart_exception(f"The device with id {id} is attached already.")
+        return device
 
     def setOnDemandAttachTimeout(self, attachTimeout: int) -> None:
         convert(attachTimeout, "unsigned")

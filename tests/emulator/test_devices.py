@@ -41,6 +41,12 @@ def test_device_requests_are_checked():
     assert MANAGER.createIpuModelDevice({"numIPUs": "3"}).tilesPerIPU == 4
 
 
+def test_a_device_is_acquired_by_id_once():
+    with MANAGER.acquireDeviceById(1) as device:
+        assert device.numIpus == 2 and MANAGER.tryAcquireDeviceById(1) is None
+    assert MANAGER.tryAcquireDeviceById(1) is not None
+
+
 def test_a_detach_loses_the_device_state():
     device = MANAGER.acquireAvailableDevice(connectionType=popart.DeviceConnectionType.OnDemand)
     session = training_session(sgd(), device=device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 
 from ipu_kit.emulator.engine import Graph, Node
@@ -75,7 +76,7 @@ class LossScaler:
 
     def __init__(self, options: SessionOptions) -> None:
         settings = options.automaticLossScalingSettings
-        self._edge = _LARGEST_HALF * settings.binEdgeLocation
+        self._edge = float(np.float16(_LARGEST_HALF * settings.binEdgeLocation))
         self._threshold, self._period = settings.thresholdUpperCountProportion, max(settings.updatePeriod, 1)
         if not 0 <= self._threshold <= 1:
             raise popart_exception("thresholdUpperCountProportion must lie between 0 and 1.")
