@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
+import gc
 import signal
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Callable
 
 import click
 
 from ipu_kit.cli._output import Report, fail, finish, logs_on_stderr
+from ipu_kit.errors import ConfigError
 from ipu_kit.job.signals import Stopped, handling_stop_signals
 
 Action = Callable[..., Report]
@@ -48,13 +53,28 @@ def job_command(purpose: str) -> Callable[[Action], Callable[..., None]]:
         @click.option("--config", metavar="NAME", help="The job to take from a file of named jobs.")
         @functools.wraps(action)
         def load(job_file: Path, overrides: tuple[str, ...], config: str | None, **arguments: Any) -> Report:
-            from ipu_kit.job.loading import load_job
+            with _without_garbage_collection():
+                from ipu_kit.job.loading import load_job
 
-            return action(job=load_job(job_file, overrides, config=config, purpose=purpose), **arguments)
+                job = load_job(job_file, overrides, config=config, purpose=purpose)
+            return action(job=job, **arguments)
 
         return reporting(load)
 
     return decorate
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Collections while pydantic loads, and again at exit, would be a fifth of a config error's time."""
+    gc.disable()
+    try:
+        yield
+    except ConfigError:
+        atexit.register(gc.freeze)
+        raise
+    finally:
+        gc.enable()
 
 
 def _interrupt(number: int, frame: Any) -> None:

@@ -111,3 +111,4 @@ class _LineHandler(logging.Handler):
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         with suppress(OSError):  # A closed terminal must not end a run.
             tqdm.write(prefix + record.getMessage(), file=sys.stderr, nolock=True)
+            sys.stderr.flush()  # Python 3.8 buffers a stderr that goes to a file.

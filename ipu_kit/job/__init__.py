@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from ipu_kit.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from ipu_kit.job.inference import infer
@@ -21,9 +22,4 @@ _HOMES = {
     "load_job": "loading",
     "train": "training",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'ipu_kit.job' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"ipu_kit.job.{_HOMES[name]}"), name)
+__getattr__ = lazy_exports(__name__, _HOMES)

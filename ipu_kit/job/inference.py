@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from ipu_kit.errors import ConfigError, IpuKitError
 from ipu_kit.job.evaluation import finite_metrics, predictions
@@ -20,6 +19,7 @@ from ipu_kit.job.sources import read_arrays, write_arrays
 from ipu_kit.job.splits import ArraySplit, Batch
 from ipu_kit.job.workload import Workload, cache_report
 from ipu_kit.runtime.launch import current_launch
+from ipu_kit.runtime.progress import terminal_bar
 
 _log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def infer(
             session.load(checkpoint)
         with closing(predictions(session, build, tally, 0, count)) as stream:
             calls = -(-count // session.samples_per_step)
-            parts = list(tqdm(stream, total=calls, unit="call", leave=False, disable=None))
+            parts = list(terminal_bar(iterable=stream, total=calls, unit="call", leave=False))
         report = {"device": session.device.kind, "cache": cache_report(session)}
 
     outputs = {

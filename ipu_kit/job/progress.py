@@ -6,7 +6,7 @@ import logging
 import sys
 import time
 
-from tqdm import tqdm
+from ipu_kit.runtime.progress import terminal_bar
 
 _log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_LINES = 5.0
@@ -22,7 +22,7 @@ class Progress:
         self.samples_per_second = 0.0
         self._bar = None
         if visible and sys.stderr.isatty():
-            self._bar = tqdm(initial=step, total=total, bar_format=_BAR, dynamic_ncols=True)
+            self._bar = terminal_bar(initial=step, total=total, bar_format=_BAR)
 
     def update(self, step: int, loss: float, samples: int) -> None:
         now = time.monotonic()

@@ -13,6 +13,9 @@ from ipu_kit.job.schedule import DECAYS
 from ipu_kit.strategy.field_types import STRICT
 from ipu_kit.strategy.options import StrategyOptions
 
+# Built first, so that Job reuses this large schema instead of building it a second time.
+StrategyOptions.model_rebuild()
+
 # The names in graph/losses.py, which is too slow to import for a config error.
 LossName = Literal["cross_entropy", "nll", "mse", "l1", "bce_with_logits"]
 

@@ -99,7 +99,6 @@ class _Trainer:
         if overwrite:
             self.folder.delete_run()
         self.folder.rewind(self.course.first_step, self.course.resolved_job)
-        self.folder.keep_last(self.job.train.keep_last)
 
     def _loop(self, progress: Progress) -> None:
         course, per_call = self.course, self.session.updates_per_run
@@ -110,13 +109,13 @@ class _Trainer:
             while self.session.step < course.last_step and not self.stopped_by:
                 loss = self._update(next(batches))
                 progress.update(self.session.step, loss, course.order.batch * per_call)
-                finished = self.session.step == course.last_step
-                if finished or self._is_due(self.job.train.checkpoint_every):
+                if self.session.step == course.last_step or self.stopped_by:
+                    break
+                if self._is_due(self.job.train.checkpoint_every):
                     self._save()
-                if not (finished or self.stopped_by) and self._is_due(self.job.train.eval_every):
+                if self._is_due(self.job.train.eval_every):
                     self._evaluate()
-        if self.stopped_by:
-            self._save()
+        self._save()
 
     def _update(self, batch: Batch) -> float:
         """One call of the session, which is `batches_per_step` updates."""
@@ -152,8 +151,11 @@ class _Trainer:
 
     def _save(self) -> None:
         path = self.folder.checkpoint(self.session.step)
-        if path == self.checkpoint:
-            return
+        if path != self.checkpoint:
+            self._write_checkpoint(path)
+        self.launch.on_first_rank(lambda: self.folder.keep_last(self.job.train.keep_last))
+
+    def _write_checkpoint(self, path: Path) -> None:
         broken = sorted(
             set().union(*self.launch.all_gather(self._non_finite_weights() - self.always_non_finite))
         )
@@ -162,7 +164,6 @@ class _Trainer:
         self.launch.on_first_rank(lambda: self.folder.append(METRICS, [], durable=True))
         self.session.save(path, extra=self.course.to_extra())
         self.checkpoint = path
-        self.launch.on_first_rank(lambda: self.folder.keep_last(self.job.train.keep_last))
 
     def _non_finite_weights(self) -> set[str]:
         return {name for name, value in self.session.state_dict().items() if not value.isfinite().all()}

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from ipu_kit.errors import ConfigError, ModelError
 from ipu_kit.job import settings
 from ipu_kit.job.binding import Binding, bind
@@ -30,7 +32,7 @@ class Build:
 
     strategy: IpuStrategy
     arguments: dict[str, Any]
-    _feed: tuple[Split, Binding] | None  # An ONNX file's own shapes are enough to check, plan and compile it.
+    _feed: tuple[Split, Binding] | None  # A graph's own shapes are enough to check, plan and compile it.
 
     @property
     def split(self) -> Split:
@@ -93,7 +95,7 @@ class Workload:
     def _build(self, strategy: IpuStrategy, split: Split | None, optimizer: Any) -> Build:
         arguments = {"model": self.model, "loss": self.loss, "optimizer": optimizer}
         if split is None:
-            if self.job.model.onnx is None:
+            if isinstance(self.model, torch.nn.Module):
                 key = "data.train" if optimizer else "data.eval"
                 raise ConfigError(f"The job has no rows to take the inputs' shapes from. Set {key}.")
             return Build(strategy, {**arguments, "inputs": None, "target": self.job.target}, None)
