@@ -10,6 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ipu_kit.capture.call import words
+from ipu_kit.capture.heap import HeapTrimmer
 from ipu_kit.capture.tensors import lazy_zeros, map_tensors, tensors_in
 from ipu_kit.capture.torchscript import is_recording
 
@@ -60,6 +61,7 @@ class Dataflow(TorchDispatchMode):
         self._memories: dict[int, tuple[StorageWeakRef, Memory]] = {}
         self.events = Events()
         self.refused_writes = 0
+        self._heap = HeapTrimmer()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -113,6 +115,7 @@ class Dataflow(TorchDispatchMode):
                 memory.hollow |= hollow
                 memory.writable |= is_new
                 memory.writes += 1
+                self._heap.note_allocation(tensor.numel() * tensor.element_size())
         return result
 
     def _note_value_use(self, name: str, args: Any) -> None:

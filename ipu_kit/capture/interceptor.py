@@ -17,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ipu_kit.capture import in_place, indexing, value_checks
 from ipu_kit.capture.call import Call, name_of, words
+from ipu_kit.capture.complex_numbers import is_complex_call, record_complex
 from ipu_kit.capture.dataflow import SHAPE_ONLY, Dataflow, is_mask
 from ipu_kit.capture.findings import Findings
 from ipu_kit.capture.model_state import Slot, traced_copy
@@ -142,6 +143,8 @@ class Interceptor(TorchFunctionMode):
         if call.name not in SHAPE_ONLY:
             for tensor in call.operands:
                 self._flow.memory(tensor).read = True
+        if is_complex_call(call) and self._flow.varies(call.operands):
+            return record_complex(self.recorder, call)
         if call.name in self._handlers:
             return self._handlers[call.name](call)
         if call.kwargs.get("out") is not None:

@@ -73,7 +73,8 @@ class Recorder:
                 result = call.run()
         except RuntimeError as error:
             return self._give_up(call, error)
-        self._report_events(call.name)
+        if self._depends_on_values(call.name):
+            return self._placeholder(result)
         for tensor, value in zip(call.operands, values):
             if tensor is result:  # a conversion that had nothing to do
                 self.bindings.bind(tensor, value)
@@ -102,19 +103,18 @@ class Recorder:
                 return NotImplemented if rewrite is None else rewrite()
         except Refusal as refusal:
             self.findings.report(*refusal.args)
-            return self._placeholder(call)
+            return self._placeholder(self.run_untraced(call))
         except (RuntimeError, ValueError, IndexError, TypeError, ZeroDivisionError) as error:
             return self._give_up(call, error)
 
     def _give_up(self, call: Call, error: Exception) -> Any:
-        result = self._placeholder(call)  # if the arguments are at fault, this raises torch's own error
+        result = self.run_untraced(call)  # if the arguments are at fault, this raises torch's own error
         message = f"{call.name}() cannot be captured with these arguments ({str(error).splitlines()[0]})."
         self.findings.report(message, "Express it with other operators.", "operator")
-        return result
+        return self._placeholder(result)
 
-    def _placeholder(self, call: Call) -> Any:
-        """The call's result as a constant, so that the search for problems can go on."""
-        result = self.run_untraced(call)
+    def _placeholder(self, result: Any) -> Any:
+        """Bind a refused call's result to constants, so that it is reported once and the search goes on."""
         for tensor in tensors_in(result):
             self.bindings.bind(tensor, self.bindings.value(torch.zeros_like(tensor)))
         return result
@@ -150,7 +150,8 @@ class Recorder:
             if parents and all(tensor is not parent for parent in parents):
                 self.bindings.note_view(tensor, parents[0], detached=not torch.is_grad_enabled())
 
-    def _report_events(self, name: str) -> None:
+    def _depends_on_values(self, name: str) -> bool:
+        """Whether the call just recorded took a shape or a number from varying values. That is reported."""
         events = self.flow.events
         if events.dynamic_shapes:
             message = f"The shape that {events.dynamic_shapes[0]} makes depends on tensor values."
@@ -158,9 +159,11 @@ class Recorder:
             what = "A slice" if name == "__getitem__" else f"{name}()"
             message = f"{what} takes a number or a size from a tensor's value, which changes from run to run."
         else:
-            return
-        if not value_checks.only_validates():
-            self.findings.report(message, SHAPE_FIX)
+            return False
+        if value_checks.only_validates():
+            return False
+        self.findings.report(message, SHAPE_FIX)
+        return True
 
 
 def _only_reshapes(call: Call) -> bool:

@@ -124,16 +124,24 @@ class _Capture:
                 self._state.count_batches()
             return list(outputs.values())
 
-        with self._state.swapped(self._training):
-            exported = torchscript.export(
-                trace, [*self._inputs.values(), *(slot.stand_in for slot in self._weights)]
-            )
+        exported = self._export(trace)
         if self._flow.refused_writes:
             self._findings.report("A scripted or built-in function writes to the model's state.", STATE_FIX)
         graph = self._assemble(exported, has_loss=loss is not None)
         with self._state.swapped(self._training):
             graph.problems += self._carried.problems_on_repeat(lambda: forward(self._fresh_inputs()))
         return graph
+
+    def _export(self, trace: Callable[[torchscript.Tracer], list[Tensor]]) -> torchscript.Exported:
+        inputs = [*self._inputs.values(), *(slot.stand_in for slot in self._weights)]
+        try:
+            with self._state.swapped(self._training):
+                return torchscript.export(trace, inputs)
+        except torchscript.ExportFailure as failure:
+            fix = "Check its submodules one at a time to find the operator, and express that another way."
+            problem = Problem("operator", f"torch's ONNX exporter fails on this model: {failure}.", fix)
+            raise_problems(self._findings.problems or [problem])
+            raise
 
     def _named_results(self, result: Any, loss: Callable[..., Any] | None, target: str) -> dict[str, Tensor]:
         # Copies, since the loss may write to what it is given.

@@ -17,7 +17,6 @@ from typing import Any, Callable
 import torch
 
 from ipu_kit.capture.patching import patched
-from ipu_kit.errors import ModelError
 
 OPSET = 17
 UNSUPPORTED_DOMAIN = "unsupported"
@@ -30,6 +29,10 @@ _EMITTED = "ipu_kit::emitted"
 # TorchScript's passes accept only operators that have a schema.
 _LIBRARY = torch.library.Library("ipu_kit", "FRAGMENT" if torch.__version__ >= "2.1" else "DEF")
 _LIBRARY.define("emitted(Tensor[] inputs) -> Tensor")
+
+
+class ExportFailure(Exception):
+    """torch gave up on the trace as a whole."""
 
 
 @dataclass(frozen=True)
@@ -137,15 +140,12 @@ def export(function: Callable[[Tracer], Sequence[torch.Tensor]], inputs: Sequenc
         tracers.append(Tracer())
         return tuple(function(tracers[0]))
 
-    with _LOCK:
-        graph, _ = _C._create_graph_by_tracing(traced, tuple(inputs), lambda _: "", False, True)
-        try:
+    try:
+        with _LOCK:
+            graph, _ = _C._create_graph_by_tracing(traced, tuple(inputs), lambda _: "", False, True)
             return _read(_convert(graph, tracers[0].symbolics))
-        except (RuntimeError, IndexError) as error:
-            raise ModelError(
-                f"torch's ONNX exporter fails on this model's trace: {_first_line(error)}. "
-                "Check its submodules one at a time to find the operator, and express that another way."
-            ) from error
+    except (RuntimeError, IndexError) as error:
+        raise ExportFailure(_first_line(error)) from error
 
 
 def _first_line(error: Exception) -> str:

@@ -115,6 +115,6 @@ class Writes:
             message = f"forward writes to '{self._names[id(memory)]}'. The device would lose that update."
             self._findings.report(message, STATE_FIX)
         elif not memory.writable:
-            message = "forward writes to a tensor that outlives the call. The device would lose that update."
-            self._findings.report(message, STATE_FIX)
+            message = "forward writes to a tensor that outlives the call, or through a view that cannot be followed."
+            self._findings.report(message, f"Write to a clone. {STATE_FIX}")
         return memory.writable

@@ -147,6 +147,15 @@ def layer_drop_that_is_off(m, h):
 
 
 @idiom
+def complex_rotary_embedding(m, h):
+    turns = torch.polar(torch.ones(4, 3), torch.arange(12.0).view(4, 3))
+    rotated = torch.view_as_complex(h.reshape(4, 3, 2)) * turns
+    return torch.view_as_real(rotated).flatten(1), (
+        rotated.conj() + torch.polar(h[:, :3].exp(), h[:, 3:])
+    ).abs()
+
+
+@idiom
 def mixed_types(m, h):
     count = (h > 0).sum(1, keepdim=True)
     return (

@@ -89,6 +89,7 @@ REFUSED = {
     "clipping_backward": (lambda m, h: Clip.apply(h), "Clip"),
     "tensor_hook": (lambda m, h: (h.register_hook(torch.neg), h)[1], "hook"),
     "own_gradient": (lambda m, h: torch.autograd.grad(h.sum(), h, create_graph=True)[0], "gradients"),
+    "fourier": (lambda m, h: torch.fft.rfft(h).abs(), "complex"),
     "operator": (lambda m, h: torch.lgamma(h), "aten::lgamma"),
 }
 

@@ -77,7 +77,9 @@ def assert_same_outputs(model, example, inputs, **options):
     assert list(actual) == list(batches[0])
     for name, output in actual.items():
         parts = torch.stack([batch[name].detach() for batch in batches])
-        expected = parts if output.dim() == parts.dim() else parts.flatten(0, 1)
+        expected = (
+            parts if output.dim() == parts.dim() else torch.cat(list(parts)) if batches[1:] else parts[0]
+        )
         torch.testing.assert_close(output, expected, atol=1e-4, rtol=1e-5, msg=_named(name))
 
 

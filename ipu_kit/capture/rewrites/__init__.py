@@ -15,6 +15,7 @@ from ipu_kit.capture.rewrites import (  # noqa: F401
     recurrent,
     reductions,
     resampling,
+    sampling,
 )
 from ipu_kit.capture.rewrites.promotion import promoted
 from ipu_kit.capture.rewrites.table import OnnxOp, Refusal, find_rewrite

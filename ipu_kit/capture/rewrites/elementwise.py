@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ipu_kit.capture.rewrites.table import REWRITES, OnnxOp, rewrites
+from ipu_kit.spec import GRAPHCORE_DOMAIN
 
 _ONNX_NAMES = {
     "sinh": "Sinh",
@@ -40,6 +42,14 @@ REWRITES.update(
     isposinf=lambda input: input == math.inf,
     isneginf=lambda input: input == -math.inf,
     log_sigmoid=lambda input: -functional.softplus(-input),
+    clamp_min=lambda input, min: input.clamp(min=min),
+    clamp_max=lambda input, max: input.clamp(max=max),
+    atan2=lambda input, other: OnnxOp(f"{GRAPHCORE_DOMAIN}::Atan2", [input, other]),
+    logaddexp2=lambda input, other: torch.logaddexp(input * math.log(2), other * math.log(2)) / math.log(2),
+    special_entr=lambda input: (-torch.xlogy(input, input)).masked_fill(input < 0, -math.inf),
+    bitwise_not=lambda input: input.logical_not() if input.dtype == torch.bool else -1 - input,
+    bitwise_left_shift=lambda input, other: input * 2**other,
+    bitwise_right_shift=lambda input, other: input // 2**other,
     hypot=lambda input, other: (input * input + other * other).sqrt(),
     ldexp=lambda input, other: input * torch.exp2(other),
     fmax=lambda input, other: torch.where((input >= other) | other.isnan(), input, other),
@@ -58,6 +68,13 @@ REWRITES.update(
 
 def _like(value: Any, model: Tensor) -> Tensor:
     return torch.as_tensor(value, dtype=model.dtype)
+
+
+def _bitwise(op: str, input: Tensor, other: Any) -> OnnxOp:
+    return OnnxOp(op if input.dtype == torch.bool else f"Bitwise{op}", [input, _like(other, input)])
+
+
+REWRITES.update({f"bitwise_{op.lower()}": partial(_bitwise, op) for op in ("And", "Or", "Xor")})
 
 
 @rewrites("full")
@@ -102,6 +119,14 @@ def clamp(input: Tensor, min: Any = None, max: Any = None) -> Any:
     return input if max is None else torch.where(input > max, max, input)
 
 
+@rewrites("hardtanh")
+def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Any:
+    """Unlike clamp, it has no gradient at its bounds. ReLU6 is lowered that way as it is."""
+    if (min_val, max_val) == (0, 6) or not input.requires_grad:
+        return NotImplemented
+    return input.masked_fill(input <= min_val, min_val).masked_fill(input >= max_val, max_val)
+
+
 @rewrites("gelu")
 def gelu(input: Tensor, approximate: str = "none") -> OnnxOp:
     return OnnxOp("Gelu", [input], {"approximate": approximate})
@@ -127,6 +152,19 @@ def logaddexp(input: Tensor, other: Tensor) -> Tensor:
 def xlogy(input: Any, other: Any) -> Tensor:
     input, other = torch.as_tensor(input), torch.as_tensor(other)
     return input * torch.where((input == 0) & (other <= 0), 1.0, other).log()
+
+
+@rewrites("logit")
+def logit(input: Tensor, eps: float | None = None) -> Tensor:
+    input = input if eps is None else input.clamp(eps, 1 - eps)
+    return (input / (1 - input)).log()
+
+
+@rewrites("round")
+def round_to_decimals(input: Tensor, decimals: int | None = None) -> Any:
+    if decimals is None or not input.is_floating_point():
+        return NotImplemented if input.is_floating_point() else input
+    return (input * 10.0**decimals).round() / 10.0**decimals
 
 
 @rewrites("sinc")
@@ -155,41 +193,6 @@ def nan_to_num(
     return input.masked_fill(input == -math.inf, limits.min if neginf is None else neginf)
 
 
-@rewrites("bernoulli")
-def bernoulli(input: Tensor, p: float | None = None, *, generator: Any = None) -> Tensor:
-    return (torch.rand(input.shape) < (input.detach() if p is None else p)).to(input.dtype)
-
-
-@rewrites("normal")
-def normal(mean: Any = 0.0, std: Any = 1.0, size: Any = None, **_: Any) -> Tensor:
-    mean, std = torch.as_tensor(mean).detach(), torch.as_tensor(std).detach()
-    return torch.randn(size or torch.broadcast_shapes(mean.shape, std.shape)) * std + mean
-
-
 @rewrites("Tensor.where")
 def where(input: Tensor, condition: Tensor, other: Any) -> Tensor:
     return torch.where(condition, input, other)
-
-
-@rewrites("rand", "rand_like")
-def rand(*args: Any, **kwargs: Any) -> Tensor | OnnxOp:
-    shape = _random_shape(args, kwargs)
-    return OnnxOp("RandomUniform", [], {"shape": shape}) if shape else torch.rand(1)
-
-
-@rewrites("randn", "randn_like")
-def randn(*args: Any, **kwargs: Any) -> Tensor | OnnxOp:
-    shape = _random_shape(args, kwargs)
-    return OnnxOp("RandomNormal", [], {"shape": shape}) if shape else torch.randn(1)
-
-
-@rewrites("randperm")
-def randperm(n: int, **_: Any) -> Tensor:
-    return torch.rand(n).argsort()
-
-
-def _random_shape(args: Any, kwargs: dict[str, Any]) -> list[int]:
-    first = args[0] if args else kwargs.get("size", kwargs.get("input"))
-    if isinstance(first, Tensor) and len(args) < 2:
-        return list(first.shape)
-    return [int(size) for size in (first if isinstance(first, (list, tuple)) else args)]

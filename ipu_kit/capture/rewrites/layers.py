@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ipu_kit.capture.rewrites.table import OnnxOp, Refusal, rewrites
+from ipu_kit.capture.rewrites.table import OnnxOp, Refusal, along, rewrites
 
 
 @rewrites("scaled_dot_product_attention")
@@ -132,7 +132,7 @@ def batch_norm(
 
 
 def _affine(normalized: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    per_channel = [-1, *[1] * (normalized.dim() - 2)]
+    per_channel = along(normalized, 1)
     scaled = normalized if weight is None else normalized * weight.reshape(per_channel)
     return scaled if bias is None else scaled + bias.reshape(per_channel)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ipu_kit.capture.rewrites.table import REWRITES, rewrites
+from ipu_kit.capture.rewrites.table import REWRITES, along, rewrites
 
 _NONE, _MEAN, _SUM = range(3)
 
@@ -35,7 +35,7 @@ def cross_entropy(
         return NotImplemented
     classes, log_probabilities = input.shape[1], input.log_softmax(1)
     per_class = torch.ones(classes) if weight is None else weight
-    surprise = log_probabilities * -per_class.reshape([classes, *[1] * (input.dim() - 2)])
+    surprise = log_probabilities * -per_class.reshape(along(input, 1))
     if target.is_floating_point():
         return _reduce(
             (surprise * (target * (1 - label_smoothing) + label_smoothing / classes)).sum(1), reduction
@@ -122,7 +122,7 @@ def cosine_embedding_loss(
 ) -> Tensor:
     first, second = ((x * x).sum(-1) + 1e-12 for x in (input1, input2))
     cosine = (input1 * input2).sum(-1) / (first * second).sqrt()
-    return _reduce((target == 1) * (1 - cosine) + (target == -1) * (cosine - margin).relu(), reduction)
+    return _reduce((target == 1) * (1 - cosine) + (target == -1) * (cosine - margin).clamp(min=0), reduction)
 
 
 @rewrites("triplet_margin_loss")
@@ -139,7 +139,7 @@ def triplet_margin_loss(
     near, far = (torch.pairwise_distance(anchor, other, p, eps) for other in (positive, negative))
     if swap:
         far = torch.minimum(far, torch.pairwise_distance(positive, negative, p, eps))
-    return _reduce((margin + near - far).relu(), reduction)
+    return _reduce((margin + near - far).clamp(min=0), reduction)
 
 
 @rewrites("multi_margin_loss")
@@ -147,7 +147,7 @@ def multi_margin_loss(
     input: Tensor, target: Tensor, p: int, margin: float, weight: Tensor | None, reduction: int
 ) -> Tensor:
     is_target = functional.one_hot(target.reshape(input.shape[:-1]), input.shape[-1] if input.dim() else 1)
-    shortfalls = (margin - (input * is_target).sum(-1, keepdim=True) + input).relu() ** p
+    shortfalls = (margin - (input * is_target).sum(-1, keepdim=True) + input).clamp(min=0) ** p
     losses = (shortfalls * (1 - is_target)).mean(-1).reshape(target.shape)
     return _reduce(losses, reduction, None if weight is None else weight[target])
 
@@ -159,9 +159,9 @@ REWRITES.update(
         functional.softplus(-input * target), reduction
     ),
     margin_ranking_loss=lambda input1, input2, target, margin, reduction: _reduce(
-        (margin - target * (input1 - input2)).relu(), reduction
+        (margin - target * (input1 - input2)).clamp(min=0), reduction
     ),
     hinge_embedding_loss=lambda input, target, margin, reduction: _reduce(
-        (target != -1) * input + (target != 1) * (margin - input).relu(), reduction
+        (target != -1) * input + (target != 1) * (margin - input).clamp(min=0), reduction
     ),
 )

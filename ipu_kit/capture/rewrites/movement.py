@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ipu_kit.capture.rewrites.table import REWRITES, OnnxOp, Refusal, rewrites
+from ipu_kit.capture.rewrites.table import REWRITES, OnnxOp, Refusal, along, rewrites
 from ipu_kit.capture.tensors import map_tensors, tensors_in
 
 
@@ -116,6 +116,8 @@ def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
 @rewrites("pad")
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Any:
     """Only constant padding that crops nothing has a gradient in PopART; the rest is slices and gathers."""
+    if isinstance(value, bool):  # the tracer has no such operator with a bool
+        return functional.pad(input, pad, mode, float(value))
     if mode == "constant" and min(pad, default=0) >= 0:
         return NotImplemented
     for axis, (before, after) in enumerate(zip(pad[::2], pad[1::2])):
@@ -150,12 +152,19 @@ def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
 
 def _spread(index: Tensor, dim: int, source: Tensor) -> Tensor:
     """An index of rows as an index of elements."""
-    return index.long().reshape([-1, *[1] * (source.dim() - 1 - dim % source.dim())]).expand(source.shape)
+    return index.long().reshape(along(source, dim)).expand(source.shape)
 
 
 @rewrites("index_add")
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float = 1) -> Tensor:
     return input.scatter_add(dim, _spread(index, dim, source), source if alpha == 1 else source * alpha)
+
+
+@rewrites("index_fill")
+def index_fill(input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    size = input.shape[dim]
+    chosen = torch.isin(torch.arange(size), torch.where(index < 0, index + size, index))
+    return input.masked_fill(chosen.reshape(along(input, dim)), value)
 
 
 @rewrites("scatter")

@@ -19,11 +19,11 @@ def _names(functions: str, operators: str = "") -> frozenset[str]:
 _COMMON = _names(
     "add sub rsub mul pow remainder fmod floor_divide eq ne lt le gt ge maximum minimum max min fmax fmin "
     "clamp clip clamp_min clamp_max bitwise_and bitwise_or bitwise_xor outer",
-    "add sub mul pow mod floordiv eq ne lt le gt ge and or xor",
+    "add sub mul pow mod floordiv eq ne lt le gt ge",
 )
 _FLOAT = _names(
     "div true_divide atan2 sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh "
-    "tanh asinh acosh atanh sigmoid erf erfc reciprocal deg2rad rad2deg sinc logit",
+    "tanh asinh acosh atanh sigmoid erf erfc reciprocal deg2rad rad2deg sinc logit logsumexp",
     "div truediv",
 )
 _ARITHMETIC = _names("add sub rsub mul div", "add sub mul truediv")
@@ -42,7 +42,7 @@ def promoted(
     target = _computation_type(name, args, kwargs)
     if target is None:
         return args, kwargs
-    if name in _ARITHMETIC and target != torch.bool:  # the tracer has no such operator with a bool
+    if name in _ARITHMETIC:  # the tracer has no such operator with a bool
         args = tuple(int(arg) if isinstance(arg, bool) else arg for arg in args)
     return map_tensors(lambda tensor: tensor if tensor.dtype == target else tensor.to(target), (args, kwargs))
 
@@ -50,6 +50,8 @@ def promoted(
 def _computation_type(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.dtype | None:
     if name in _BOOL:
         return torch.bool
+    if name in ("softmax", "log_softmax"):  # the exporter would cast only the result
+        return kwargs.get("dtype") or next((arg for arg in args if isinstance(arg, torch.dtype)), None)
     if name in _LISTS:
         return reduce(torch.promote_types, [tensor.dtype for tensor in tensors_in((args, kwargs))])
     if name in _COUNTS and args and not args[0].is_floating_point():

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ipu_kit.capture.rewrites.table import REWRITES, Refusal, rewrites
+from ipu_kit.capture.rewrites.table import REWRITES, Refusal, along, rewrites
 
 
 def _axes(input: Tensor, dim: int | Sequence[int] | None) -> list[int]:
@@ -125,8 +126,17 @@ def _running_best(input: Tensor, dim: int, beats: Callable[[Tensor, Tensor], Ten
     values = _scan(lambda old, new: torch.where(beats(new, old), new, old), input, dim)
     if not input.dim():
         return [values, torch.tensor(0)]
-    steps = torch.arange(input.shape[dim]).reshape([-1, *[1] * (input.dim() - 1 - dim % input.dim())])
+    steps = torch.arange(input.shape[dim]).reshape(along(input, dim))
     return [values, _scan(torch.maximum, steps * (input == values), dim)]
+
+
+def _extreme(find: Callable[..., Tensor], input: Tensor, dim: Any, keepdim: bool = False) -> Any:
+    """`max` and `min` along an axis give the whole gradient to the first of equal elements."""
+    if not isinstance(dim, int) or not input.requires_grad or not input.dim():
+        return NotImplemented
+    index = find(input, dim, True)
+    steps = torch.arange(input.shape[dim]).reshape(along(input, dim))
+    return input.masked_fill(steps != index, 0).sum(dim), index
 
 
 @rewrites("sort")
@@ -134,7 +144,8 @@ def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = 
     """ONNX's TopK is stable."""
     if not input.dim():
         return [input, torch.tensor(0)]
-    return input.topk(input.shape[dim], dim, largest=descending)
+    keys = input.long() if input.dtype == torch.bool else input
+    return keys.topk(input.shape[dim], dim, largest=descending)
 
 
 @rewrites("kthvalue")
@@ -209,6 +220,9 @@ def _scaled_sum(input: Tensor, product: Tensor, beta: float = 1, alpha: float = 
 REWRITES.update(
     var=lambda *args, **kwargs: _variance(*args, **kwargs)[0],
     std=lambda *args, **kwargs: _deviation(*args, **kwargs)[0],
+    max=partial(_extreme, torch.argmax),
+    min=partial(_extreme, torch.argmin),
+    msort=lambda input: sort(input, 0)[0],
     var_mean=_variance,
     std_mean=_deviation,
     dist=lambda input, other, p=2: vector_norm(input - other, p),

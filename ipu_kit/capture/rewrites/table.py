@@ -43,6 +43,11 @@ def per_axis(sizes: int | Sequence[int], rank: int) -> list[int]:
     return listed * rank if len(listed) == 1 else listed
 
 
+def along(input: Tensor, dim: int) -> list[int]:
+    """The shape in which a vector broadcasts along `dim`."""
+    return [-1, *[1] * (input.dim() - 1 - dim % input.dim())]
+
+
 def find_rewrite(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[], Any] | None:
     """The rewrite of a call, given its arguments, if there is one that takes them."""
     if name not in REWRITES:
