@@ -13,6 +13,7 @@ from ipu_kit import sdk
 from ipu_kit.errors import ConfigError, DeviceError, IpuKitWarning, MachineFault, near_matches
 from ipu_kit.runtime.faults import translated_errors
 from ipu_kit.runtime.launch import Launch
+from ipu_kit.runtime.poptorch import faults as poptorch_faults
 
 if TYPE_CHECKING:
     from ipu_kit.strategy import IpuStrategy
@@ -37,7 +38,7 @@ class Device:
     kind: str  # "ipu", "ipu_model", "offline" or "emulator"
     num_ipus: int  # in this process, over all its replicas
     ipu_version: str
-    module: str = "popart"
+    module: str = "popart"  # or "poptorch", or the emulator
     fallback_reason: str = ""  # why it is not what was asked for
 
     @property
@@ -71,13 +72,11 @@ def requested_device(option: str) -> str:
 def choose_device(strategy: IpuStrategy, num_ipus: int, launch: Launch) -> Device:
     """Attaches to nothing, and warns of nothing: see `announce`."""
     asked = requested_device(strategy.device)
-    device = Device(asked, num_ipus, IPU_VERSIONS[strategy.target])
+    device = Device(asked, num_ipus, IPU_VERSIONS[strategy.target], strategy.runtime)
     emulator = replace(device, kind="emulator", module=EMULATOR)
     if asked == "emulator":
         return _checked(emulator, strategy, launch)
-    found = sdk.find("popart")
-    if found.module is not None and strategy.runtime == "poptorch":
-        found = sdk.find("poptorch")
+    found = sdk.find(strategy.runtime)
     if found.module is None:
         if asked == "ipu" or (asked == "auto" and ipus_are_configured()):
             wish = "device='ipu' needs the Poplar SDK" if asked == "ipu" else "IPUs are configured here"
@@ -112,18 +111,26 @@ def visible_hardware(popart: ModuleType, num_ipus: int) -> list:
         return list(popart.DeviceManager().enumerateDevices(numIpus=num_ipus))
 
 
+def _visible_version(device: Device, num_ipus: int) -> str:
+    """The architecture of the visible devices of this size; empty if there is none."""
+    module = importlib.import_module(device.module)
+    if device.module != "poptorch":
+        return next((str(found.ipuVersion) for found in visible_hardware(module, num_ipus)), "")
+    with poptorch_faults.translated_errors(module, "Looking for IPUs"):
+        return f"ipu{module.ipuHardwareVersion()}" if module.ipuHardwareIsAvailable(num_ipus) else ""
+
+
 def _on_sdk(device: Device, emulator: Device, strategy: IpuStrategy) -> Device:
     reason = ""
     if device.kind != "ipu_model":
-        popart = device.popart()
         sizes = (2**power for power in range(_LARGEST_POD.bit_length()))
-        fitting = visible_hardware(popart, device.num_ipus)
-        if fitting:
+        version = _visible_version(device, device.num_ipus)
+        if version:
             kind = "offline" if device.kind == "offline" else "ipu"
-            return replace(device, kind=kind, ipu_version=str(fitting[0].ipuVersion))
+            return replace(device, kind=kind, ipu_version=version)
         if device.kind == "offline":
             return device
-        largest = max((size for size in sizes if visible_hardware(popart, size)), default=0)
+        largest = max((size for size in sizes if _visible_version(device, size)), default=0)
         if largest:
             _require_power_of_two(strategy)
             raise DeviceError(

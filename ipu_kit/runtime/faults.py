@@ -18,16 +18,26 @@ _LOST_MACHINE = ("failed to attach", "connection closed by peer", "connection re
 
 
 def translate(popart: ModuleType, error: Exception, doing: str) -> IpuKitError:
-    """The ipu_kit error for one that came out of `popart`. It keeps the original text."""
+    """The ipu_kit error for one that came out of `popart`."""
+    return sorted_error(
+        error,
+        doing,
+        memory=isinstance(error, popart.OutOfMemoryException),
+        machine=isinstance(error, popart.poplar_system_runtime_error),
+        model=isinstance(error, (popart.popart_exception, popart.poplar_application_runtime_error)),
+    )
+
+
+def sorted_error(
+    error: Exception, doing: str, *, machine: bool, model: bool, memory: bool = False
+) -> IpuKitError:
+    """The flags say what the error's type blames, and its text can add to them. The text is kept."""
     text = str(error).strip() or type(error).__name__
-    if isinstance(error, popart.OutOfMemoryException) or "out of memory" in text.lower():
+    if memory or "out of memory" in text.lower():
         return out_of_memory(text)
-    if isinstance(error, popart.poplar_system_runtime_error) or any(
-        sign in text.lower() for sign in _LOST_MACHINE
-    ):
+    if machine or any(sign in text.lower() for sign in _LOST_MACHINE):
         return MachineFault(f"{doing} failed on a fault of the machine: {text}")
-    is_model_fault = isinstance(error, (popart.popart_exception, popart.poplar_application_runtime_error))
-    return (ModelError if is_model_fault else DeviceError)(f"{doing} failed: {text}")
+    return (ModelError if model else DeviceError)(f"{doing} failed: {text}")
 
 
 def out_of_memory(text: str) -> DeviceError:

@@ -21,6 +21,7 @@ from ipu_kit.optim.binding import BoundOptimizer
 from ipu_kit.runtime.arrays import to_numpy
 from ipu_kit.runtime.batching import StepShape
 from ipu_kit.runtime.bundle_inputs import fit_to_example
+from ipu_kit.runtime.poptorch.checks import poptorch_problems
 
 if TYPE_CHECKING:
     from ipu_kit.strategy import IpuStrategy
@@ -60,10 +61,19 @@ def take_in(strategy: IpuStrategy, request: Request) -> Intake:
 
 def lowered(strategy: IpuStrategy, request: Request) -> Intake:
     """The graph in PopART's operators, with all the model's outputs and without a named loss."""
+    if strategy.runtime == "poptorch" and request.module is None:
+        raise ConfigError(
+            "runtime is 'poptorch', which runs only torch modules. Use 'popart' for this model."
+        )
     intake = capture(strategy, request)
     if isinstance(request.model, Bundle):
         return intake
-    return replace(intake, graph=lower(intake.graph, custom_ops=strategy.custom_ops))
+    graph = lower(intake.graph, custom_ops=strategy.custom_ops)
+    if strategy.runtime == "poptorch":
+        graph = replace(
+            graph, problems=[*graph.problems, *poptorch_problems(strategy, graph, intake.optimizer)]
+        )
+    return replace(intake, graph=graph)
 
 
 def finish_intake(intake: Intake, request: Request) -> Intake:

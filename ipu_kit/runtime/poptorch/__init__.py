@@ -1,0 +1,1 @@
+"""Runs a torch module on PopTorch, under the same `Session` as PopART."""
