@@ -1,5 +1,7 @@
 """Every ai.onnx operator against onnxruntime: values, and gradients through finite differences."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support.engine import Runner, node, normal, run_onnxruntime
@@ -24,7 +26,7 @@ DIFFERENTIABLE = [
 
 def with_loss(case, weights):
     """The loss is the first output, weighted by fixed random numbers."""
-    mix = normal(*first_output(case).shape, seed=7)
+    mix = normal(*first_output(case).shape, seed=7, dtype=first_output(case).dtype)
     tail = [node("Mul", "y0 mix", "mixed"), node("gc.IdentityLoss", "mixed", "loss", reduction="Sum")]
     return case.model(weights, tail, {"mix": mix}), mix
 
@@ -86,3 +88,20 @@ def test_merged_micro_batches_equal_separate_ones(case):
             np.testing.assert_allclose(
                 value, sum(each[f"d/{name}"] for each in separate), rtol=1e-4, atol=1e-4
             )
+
+
+@pytest.mark.parametrize("case", DIFFERENTIABLE, ids=str)
+def test_float16_stays_near_float32_under_every_option(case):
+    def run(dtype, **options):
+        def converted(each):
+            is_float = isinstance(each, np.ndarray) and each.dtype == np.float32
+            return each.astype(np.float16).astype(dtype) if is_float else each
+
+        typed = replace(case, operands=tuple(map(converted, case.operands)))
+        return Runner(with_loss(typed, float_inputs(case))[0], ["y0"], "loss", **options)(typed.inputs)
+
+    expected = run(np.float32)
+    for options in [{}, {"stochastic_rounding": True, "floating_point_checks": True}]:
+        for name, value in run(np.float16, **options).items():
+            np.testing.assert_array_equal(value, value.astype(np.float16))
+            np.testing.assert_allclose(value, expected[name], atol=1e-2 * abs(expected[name]).max())

@@ -204,3 +204,13 @@ def test_a_large_table_gets_the_gradients_of_the_rows_that_were_read(dtype, tied
     )
     gradient = Runner(model, [], "loss").group({"rows": rows}, range(3)).gradients["w"]
     np.testing.assert_array_equal(gradient.T, [np.bincount(rows.ravel(), minlength=100) + 3 * tied] * 4)
+
+
+@pytest.mark.parametrize("stochastic", [False, True])
+def test_fused_linear_layers_train_in_float16(stochastic):
+    x, weights = X.astype(np.float16), {name: value.astype(np.float16) for name, value in WEIGHTS.items()}
+    runner = Runner(make_model(MLP, {"x": x}, weights), ["y"], "loss", stochastic_rounding=stochastic)
+    actual, expected = runner({"x": x}, loss_scale=100), eager_mlp(X)
+    np.testing.assert_allclose(actual["y"], expected["y"], atol=5e-3)
+    for name in weights:
+        np.testing.assert_allclose(actual[f"d/{name}"], expected[f"Gradient___{name}"], atol=2e-3)

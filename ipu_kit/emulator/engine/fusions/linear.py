@@ -38,7 +38,7 @@ def linear(call: Call) -> Kernel:
     def run_rounding_the_product(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         y = run(x, weight)
         round_to_half_(y.data)
-        return y.add_(bias)
+        return y + bias
 
     result = x.with_shape((*x.shape[:-1], columns))
     return Kernel(
