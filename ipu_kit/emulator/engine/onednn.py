@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-# oneDNN's name and algorithm for each activation that it can apply as it writes a result.
-ACTIVATIONS = {"": ("none", ""), "Relu": ("relu", ""), "GeluErf": ("gelu", "none"), "Gelu": ("gelu", "tanh")}
+# oneDNN's name and algorithm for each activation that it applies as it writes a result. Its own ReLU turns
+# NaN into 0, which would hide a fault, so that one is applied afterwards.
+ACTIVATIONS = {"": ("none", ""), "Relu": ("none", ""), "GeluErf": ("gelu", "none"), "Gelu": ("gelu", "tanh")}
 
 # Below this many multiplications, the cost of calling oneDNN outweighs its speed.
 _LEAST_PRODUCTS = {"inference": 1_500_000, "training": 3_000_000}
@@ -28,9 +29,8 @@ def pays_for_linear(rows: int, inner: int, columns: int, training: bool) -> bool
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "") -> Tensor:
     name, algorithm = ACTIVATIONS[activation]
-    return torch.ops.mkldnn._linear_pointwise.default(
-        x, _dense(weight), _contiguous(bias), name, [], algorithm
-    )
+    y = torch.ops.mkldnn._linear_pointwise.default(x, _dense(weight), _contiguous(bias), name, [], algorithm)
+    return y.relu_() if activation == "Relu" else y
 
 
 def convolution(
@@ -39,7 +39,8 @@ def convolution(
     """`settings` are the padding, strides, dilations and number of groups. There is no gradient."""
     name, algorithm = ACTIVATIONS[activation]
     operator = torch.ops.mkldnn._convolution_pointwise.default
-    return operator(x, weight, _contiguous(bias), *settings, name, [], algorithm)
+    y = operator(x, weight, _contiguous(bias), *settings, name, [], algorithm)
+    return y.relu_() if activation == "Relu" else y
 
 
 def pack_for_convolution(weight: Tensor, settings: Sequence[Any], input_shape: Sequence[int]) -> Tensor:

@@ -214,3 +214,11 @@ def test_fused_linear_layers_train_in_float16(stochastic):
     np.testing.assert_allclose(actual["y"], expected["y"], atol=5e-3)
     for name in weights:
         np.testing.assert_allclose(actual[f"d/{name}"], expected[f"Gradient___{name}"], atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("op", "x", "w"), [("MatMul", X, normal(192, 160)), ("Conv", X[None], normal(4, 2, 1, 1))]
+)
+def test_a_fused_relu_hides_no_nan(op, x, w):
+    model = make_model([node(op, "x w", "product"), node("Relu", "product")], {"x": x}, {"w": w})
+    assert np.isnan(Runner(model)({"x": x * np.nan})["y"]).all()
