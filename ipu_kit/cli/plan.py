@@ -12,7 +12,6 @@ from ipu_kit.cli._output import Report
 
 if TYPE_CHECKING:
     from ipu_kit.job import Job
-    from ipu_kit.plan import Plan
 
 
 @click.command("plan")
@@ -23,19 +22,10 @@ if TYPE_CHECKING:
 def command(job: Job, html: Path | None) -> Report:
     """Estimate memory and work on each IPU, with no IPU and no compile."""
     from ipu_kit.job.workload import build_arguments
+    from ipu_kit.plan.terminal import show
 
     strategy, arguments = build_arguments(job)
     plan = strategy.plan(**arguments)
     if html is not None:
         plan.to_html(html)
-    return Report(plan.to_dict(), lambda: _show(plan))
-
-
-def _show(plan: Plan) -> None:
-    from rich.console import Console
-
-    console = Console()
-    if console.is_terminal:
-        console.print(plan, crop=False)
-    else:
-        click.echo(str(plan))
+    return Report(plan.to_dict(), lambda: show(plan))

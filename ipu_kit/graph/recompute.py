@@ -54,6 +54,8 @@ def mark_recomputation(
     if mode is None:
         regions = {node: None if graph.loss in node.outputs else regions[node] for node in graph.nodes}
     data_nodes = set(graph.data_nodes())
+    if mode == "Pipeline":
+        regions.update(dict.fromkeys(_read_on_return(graph, data_nodes)))
     marks = {
         node: _mark(regions[node], node in data_nodes, automatic=mode is not None) for node in graph.nodes
     }
@@ -103,6 +105,18 @@ def _mark(region: Hashable, reads_data: bool, *, automatic: bool) -> int | None:
     return CHECKPOINT if region is None and reads_data else None
 
 
+def _read_on_return(graph: Graph, data_nodes: set[Node]) -> set[Node]:
+    """Nodes with a reader in a later stage of the same IPU. PopART recomputes a node for one stage only."""
+    consumers = graph.consumers()
+    return {
+        node
+        for node in data_nodes
+        for name in node.outputs
+        for reader in consumers[name]
+        if reader.placement.ipu == node.placement.ipu and reader.placement.stage != node.placement.stage
+    }
+
+
 def _unrestorable(graph: Graph, data_nodes: set[Node]) -> set[str]:
     """PopART restores a stashed tensor in place, which it cannot do for an anchor or in two stages of an IPU."""
     stages: dict[tuple[str, int], set[int | None]] = defaultdict(set)
@@ -142,7 +156,9 @@ def _with_checkpoints(
             if name in graph.types:
                 graph.types[output] = graph.types[name]
             identity = Node("Identity", (name,), (output,), _CHECKPOINT_ATTRIBUTES)
-            nodes.append(replace(identity, scope=reader.scope, placement=reader.placement))
+            nodes.append(
+                replace(identity, scope=reader.scope, settings=reader.settings, placement=reader.placement)
+            )
         return copies[key]
 
     for node in graph.nodes:

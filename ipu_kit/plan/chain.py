@@ -7,6 +7,8 @@ from typing import Protocol
 
 import numpy as np
 
+_IDLE_SHARE = 0.4  # of the mean cost of the stages but the slowest
+
 
 class Chain(Protocol):
     def __len__(self) -> int: ...
@@ -16,6 +18,9 @@ class Chain(Protocol):
 
         A run that is not allowed costs infinity.
         """
+
+    @property
+    def total_cost(self) -> float: ...
 
     @property
     def cut_prices(self) -> Sequence[np.ndarray]:
@@ -54,8 +59,9 @@ def _least_bottleneck(chain: Chain, stages: int) -> float:
 
 
 def _cheapest_within(chain: Chain, stages: int, limit: float) -> list[int]:
-    """Minimise the sum of each kind of price in turn, and last the sum of the squared costs."""
-    prices = np.stack([*chain.cut_prices, np.zeros(len(chain) + 1)])
+    """Minimise in turn the nearly idle stages, the sum of each kind of price, and the sum of the squared costs."""
+    free, idle = np.zeros(len(chain) + 1), _IDLE_SHARE * (chain.total_cost - limit) / max(stages - 1, 1)
+    prices = np.stack([free, *chain.cut_prices, free])
     totals = np.full(prices.shape, np.inf)
     totals[:, 0] = 0
     choices = np.zeros((stages, len(chain) + 1), int)
@@ -66,6 +72,7 @@ def _cheapest_within(chain: Chain, stages: int, limit: float) -> list[int]:
             allowed = np.flatnonzero((costs <= limit) & np.isfinite(before[0, start : end + 1]))
             if allowed.size:
                 options = before[:, start + allowed]
+                options[0] += costs[allowed] < idle
                 options[-1] += costs[allowed] ** 2
                 best = np.lexsort(options[::-1])[0]
                 totals[:, end], choices[stage, end] = options[:, best], start + allowed[best]

@@ -14,7 +14,8 @@ from ipu_kit.plan.wording import PARTS, VERDICTS, megabytes
 _SCOPES_SHOWN = 12
 _MOST_SPANS = 1500
 _MICRO_BATCHES_SHOWN = 16
-_LABELLED_WIDTH = 0.016  # of the timeline; a narrower span has no room for its number
+# The shares of the timeline that a span needs to be drawn, and to have room for its number.
+_VISIBLE_WIDTH, _LABELLED_WIDTH = 0.0002, 0.016
 
 
 class _Html(str):
@@ -40,8 +41,8 @@ def render_page(plan: Plan, title: str) -> str:
     body = _tag(
         "main",
         _tag("header", _tag("h1", title), _verdict(plan.verdict)),
-        _tag("p", wording.summary(plan), " ", wording.fewest_note(plan)),
-        _note(DISCLAIMER),
+        _tag("p", wording.summary(plan)),
+        _note(f"{wording.fewest_note(plan)} {DISCLAIMER}"),
         *(_tag("p", f"A build would stop: {problem}", css="too_large") for problem in plan.problems),
         *(section(plan) for section in sections),
     )
@@ -82,7 +83,11 @@ def _timeline(plan: Plan) -> str:
     end = max(span.start + span.step.seconds for span in spans)
     rows = []
     for ipu in sorted({step.ipu for step in schedule.steps}):
-        boxes = (_span_box(span, end) for span in spans if span.step.ipu == ipu)
+        boxes = (
+            _span_box(span, end)
+            for span in spans
+            if span.step.ipu == ipu and span.step.seconds > end * _VISIBLE_WIDTH
+        )
         work = schedule.micro_batches * sum(step.seconds for step in schedule.steps if step.ipu == ipu)
         busy = _tag("span", f"{work / schedule.seconds:.0%} busy")
         rows.append((f"IPU {ipu}", _tag("div", _box("room", 0, 1), *boxes, css="track"), busy))

@@ -104,7 +104,7 @@ class Plan:
 
     @property
     def verdict(self) -> str:
-        """ "likely_fits", "tight" or "too_large"."""
+        """One of "likely_fits", "tight" and "too_large"."""
         return verdict_of(self.ipus, self.target.capacity)
 
     @property

@@ -13,6 +13,8 @@ from ipu_kit.plan.setup import Setup
 from ipu_kit.plan.stage_chain import Layout, Shape, StageChain
 from ipu_kit.plan.units import Unit
 
+_LIGHT = 0.05
+
 
 class Splitter:
     """Splits one model over one number of IPUs."""
@@ -28,7 +30,9 @@ class Splitter:
                 self._pins.setdefault(host, (unit.pin["ipu"] // shape.width, chunk))
         self._layout = self._arranged()
 
-    def split(self, scopes: Mapping[str, Mapping[str, Any]], aim: str, room: float = 1.0) -> dict[str, dict[str, Any]] | None:
+    def split(
+        self, scopes: Mapping[str, Mapping[str, Any]], aim: str, room: float = 1.0
+    ) -> dict[str, dict[str, Any]] | None:
         """`scopes` with the best cuts whose verdict is expected to be no worse than `aim`, if there are any."""
         chain = StageChain(self._units, self._layout, self._shape, self._setup, aim, room)
         starts = best_cuts(chain, self._shape.stages)
@@ -90,4 +94,17 @@ def _hosts(units: Sequence[Unit]) -> dict[int, int]:
             groups.join(index, other)
     earliest: dict[int, int] = {}
     hosts = {index: earliest.setdefault(groups.find(index), index) for index in range(len(units))}
-    return {index: host for index, host in hosts.items() if host != index}
+    guests = {index: host for index, host in hosts.items() if host != index}
+    return {**guests, **_light_tail(units, guests)}
+
+
+def _light_tail(units: Sequence[Unit], guests: Mapping[int, int]) -> dict[int, int]:
+    """What little follows a tied head stays with it: one more stage would deepen every stash."""
+    if not guests:
+        return {}
+    last = max(guests)
+    tail = range(last + 1, len(units))
+    is_light = sum(units[index].load.cost for index in tail) <= _LIGHT * units[last].load.cost
+    return (
+        dict.fromkeys(tail, guests[last]) if is_light and not any(units[index].pin for index in tail) else {}
+    )

@@ -57,6 +57,7 @@ class StageChain:
         self._variables = sum(
             self._sums[SUMS.index(name)] for name in ("weights", "gradients", "optimizer_state")
         )
+        self.total_cost = float(sum(units[index].load.cost for index in layout.line))
         self.cut_prices = list(np.array([*map(_cut_prices, line), (0, 0, 0)], float).T)
         strays: dict[int, list[Load]] = defaultdict(list)
         for index, ipu in layout.strays.items():

@@ -18,12 +18,24 @@ from ipu_kit.plan.wording import PARTS, VERDICTS, megabytes, printable
 _COLOURS = {LIKELY_FITS: "green", TIGHT: "yellow", TOO_LARGE: "red"}
 _BAR_WIDTH = 16
 _SCOPES_SHOWN = 8
-PLAIN_WIDTH = 120
+_PLAIN_WIDTH = 120
+_ASCII = str.maketrans({"█": "#", "░": "+", "·": ".", "─": "-", "→": ">"})
+
+
+def show(plan: Plan) -> None:
+    """In colour on a terminal, and without block characters where its encoding lacks them."""
+    console = Console()
+    if not console.encoding.startswith("utf"):
+        print(as_text(plan).translate(_ASCII).encode("ascii", "backslashreplace").decode())
+    elif console.is_terminal:
+        console.print(renderable(plan), crop=False)
+    else:
+        print(as_text(plan))
 
 
 def as_text(plan: Plan) -> str:
     output = io.StringIO()
-    Console(file=output, width=PLAIN_WIDTH, color_system=None, force_jupyter=False).print(renderable(plan))
+    Console(file=output, width=_PLAIN_WIDTH, color_system=None, force_jupyter=False).print(renderable(plan))
     return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
 
 

@@ -60,14 +60,12 @@ def summary(plan: Plan) -> str:
 
 
 def saving_note(plan: Plan) -> str:
-    return (
-        f"Each on its own, off the fullest IPU's {'lower' if plan.verdict == TOO_LARGE else 'upper'} bound."
-    )
+    return f"What each saves on its own, of the fullest IPU's {'lower' if plan.verdict == TOO_LARGE else 'upper'} bound."
 
 
 def fewest_note(plan: Plan) -> str:
     if plan.fewest_ipus is None:
-        return "With these settings, no number of IPUs is likely to do."
+        return "More IPUs alone are unlikely to do."
     return f"Fewest IPUs likely to do: {plan.fewest_ipus} for each replica."
 
 

@@ -23,7 +23,7 @@ from ipu_kit.runtime.passes import annotate, effective_scopes, place, run_passes
 if TYPE_CHECKING:
     from ipu_kit.strategy import IpuStrategy
 
-MOST_IPUS = 64  # in one replica
+_MOST_IPUS = 64  # in one replica
 # The splitter's figures are approximate at the cuts, so a proposal that misses is tried again with less room.
 _ROOMS = (1.0, 0.92, 0.8)
 
@@ -87,7 +87,7 @@ class AutoSplit:
     def counts(self, at_least: int = 1) -> list[int]:
         """The sizes that a replica can have, rising. `at_least` counts an IPU and its shards' IPUs as one."""
         least = max(at_least * self._width, self._highest_pin + self._width)
-        sizes = [1 << power for power in range(MOST_IPUS.bit_length())]
+        sizes = [1 << power for power in range(_MOST_IPUS.bit_length())]
         return [size for size in sizes if size >= least] or [least]
 
     def propose(self, ipus: int, aim: str) -> IpuStrategy | None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from ipu_kit.errors import Problem, raise_problems
@@ -13,7 +14,7 @@ from ipu_kit.plan.levers import levers
 from ipu_kit.plan.result import DISCLAIMER, LIKELY_FITS, TOO_LARGE, Change, IpuMemory, Plan, verdict_of
 from ipu_kit.plan.setup import Setup
 from ipu_kit.plan.wording import megabytes
-from ipu_kit.runtime.auto_split import MOST_IPUS, AutoSplit, trial_passes
+from ipu_kit.runtime.auto_split import AutoSplit, trial_passes
 from ipu_kit.runtime.intake import Intake
 from ipu_kit.runtime.prepare import Prepared, prepare
 from ipu_kit.strategy.rules import config_problems
@@ -25,6 +26,15 @@ if TYPE_CHECKING:
 _CHANGES_IN_A_PROBLEM = 4
 
 
+@dataclass(frozen=True)
+class _Outcome:
+    """The memory that the model would need with other options."""
+
+    description: str
+    options: dict[str, Any]
+    ipus: list[IpuMemory]
+
+
 def make_plan(strategy: IpuStrategy, intake: Intake) -> Plan:
     prepared = prepare(strategy, intake)
     tolerated = _tolerated_problems(prepared)
@@ -32,13 +42,12 @@ def make_plan(strategy: IpuStrategy, intake: Intake) -> Plan:
         raise_problems(prepared.graph.problems)
     setup = _setup(prepared)
     plan = estimate(prepared.graph, setup)
-    free = strategy if strategy.auto_split else _without_cuts(strategy)
-    below = len(plan.ipus) if plan.verdict == LIKELY_FITS else None
-    fewest = _fewest_ipus(free.copy(accumulation_factor=setup.strategy.accumulation_factor), prepared, below)
+    enough = len(plan.ipus) if plan.verdict == LIKELY_FITS else None
+    fewest = _on_fewest_ipus(prepared, setup, below=enough)
     return replace(
         plan,
-        changes=[] if plan.verdict == LIKELY_FITS else _changes(prepared, plan.ipus, fewest),
-        fewest_ipus=fewest[0] if fewest else below,
+        changes=[] if enough else _changes(prepared, setup, plan.ipus, fewest),
+        fewest_ipus=fewest.options["num_ipus"] // strategy.replicated_graph_count if fewest else enough,
         split=prepared.strategy.scopes if strategy.auto_split else None,
         problems=tolerated,
     )
@@ -46,28 +55,20 @@ def make_plan(strategy: IpuStrategy, intake: Intake) -> Plan:
 
 def memory_problems(prepared: Prepared) -> list[Problem]:
     """One problem if even the lower bound does not fit. None if other problems leave the placement in doubt."""
-    tolerated = _tolerated_problems(prepared)
-    doubts = [
-        problem
-        for problem in prepared.graph.problems
-        if problem.kind == "config" and problem not in tolerated
-    ]
-    if prepared.lowered.problems or doubts:
+    doubts = {problem for problem in prepared.graph.problems if problem.kind == "config"}
+    if prepared.lowered.problems or doubts - set(_tolerated_problems(prepared)):
         return []
     setup = _setup(prepared)
     ipus, target = estimate_memory(prepared.graph, setup), setup.target
-    if verdict_of(ipus, target.capacity) != TOO_LARGE:
-        return []
-    needs = ", ".join(
-        f"IPU {ipu.ipu} at least {megabytes(ipu.low)}" for ipu in ipus if ipu.low > target.capacity
-    )
-    changes = _changes(prepared, ipus, _fewest_ipus(_without_cuts(setup.strategy), prepared))
-    fixes = [
-        f"{change.description} (saves {megabytes(change.saves)})."
-        for change in changes[:_CHANGES_IN_A_PROBLEM]
+    needs = [
+        f"IPU {ipu.ipu} needs at least {megabytes(ipu.low)}" for ipu in ipus if ipu.low > target.capacity
     ]
+    if not needs:
+        return []
+    changes = _changes(prepared, setup, ipus, _on_fewest_ipus(prepared, setup))[:_CHANGES_IN_A_PROBLEM]
+    fixes = [f"{change.description} (saves {megabytes(change.saves)})." for change in changes]
     message = (
-        f"The model is too large. A {target.name} has {megabytes(target.capacity)}, and it needs on {needs}."
+        f"The model is too large: {', '.join(needs)}, and a {target.name} has {megabytes(target.capacity)}."
     )
     return [
         Problem(
@@ -88,75 +89,56 @@ def _tolerated_problems(prepared: Prepared) -> list[Problem]:
 
 def _setup(prepared: Prepared) -> Setup:
     """A pipeline that is too shallow to train is planned with the least accumulation that would do."""
-    strategy = prepared.strategy
+    strategy = prepared.strategy.copy(auto_recomputation=prepared.given.auto_recomputation)
     if strategy.enable_pipelining and prepared.graph.training:
         least = 2 * len(stage_ipus(prepared.graph)) - 1
-        strategy = strategy.copy(accumulation_factor=max(strategy.accumulation_factor, least))
+        strategy.accumulation_factor = max(strategy.accumulation_factor, least)
     return Setup(strategy, prepared.optimizer.spec if prepared.optimizer else None)
 
 
-def _without_cuts(strategy: IpuStrategy) -> IpuStrategy:
-    scopes = {
-        pattern: {key: value for key, value in settings.items() if key not in CUT_SETTINGS}
-        for pattern, settings in strategy.scopes.items()
-    }
-    return strategy.copy(scopes={pattern: settings for pattern, settings in scopes.items() if settings})
-
-
-def _fewest_ipus(
-    strategy: IpuStrategy, prepared: Prepared, below: int | None = None
-) -> tuple[int, dict[str, Any], list[IpuMemory]] | None:
-    """The fewest IPUs on which auto_split likely fits the model, with the options for it and the memory then."""
+def _on_fewest_ipus(prepared: Prepared, setup: Setup, below: int | None = None) -> _Outcome | None:
+    """With auto_split, on the fewest IPUs that likely do. Cuts made by hand in `scopes` give way to it."""
     if below == 1:
         return None
-    splitter = AutoSplit(strategy, prepared.lowered, prepared.optimizer.spec if prepared.optimizer else None)
+    given = prepared.given
+    scopes = given.scopes if given.auto_split else _without_cuts(given.scopes)
+    strategy = setup.strategy.copy(scopes=scopes, chunks_per_ipu=given.chunks_per_ipu)
+    splitter = AutoSplit(strategy, prepared.lowered, setup.optimizer)
     for count in () if splitter.problems else splitter.counts():
-        if count < (below or MOST_IPUS + 1) and (split := splitter.propose(count, LIKELY_FITS)):
+        if (below is None or count < below) and (split := splitter.propose(count, LIKELY_FITS)):
             total = count * strategy.replicated_graph_count
-            return (
-                count,
-                {"auto_split": True, "num_ipus": total, "scopes": strategy.scopes},
-                splitter.memory(split),
-            )
+            description = f"Split the model automatically: `auto_split: true`, `num_ipus: {total}`"
+            options = {"auto_split": True, "num_ipus": total, "scopes": scopes}
+            return _Outcome(description, options, splitter.memory(split))
     return None
 
 
+def _without_cuts(scopes: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    rest = {
+        pattern: {key: value for key, value in settings.items() if key not in CUT_SETTINGS}
+        for pattern, settings in scopes.items()
+    }
+    return {pattern: settings for pattern, settings in rest.items() if settings}
+
+
 def _changes(
-    prepared: Prepared, ipus: Sequence[IpuMemory], fewest: tuple[int, dict[str, Any], list[IpuMemory]] | None
+    prepared: Prepared, setup: Setup, ipus: Sequence[IpuMemory], split: _Outcome | None
 ) -> list[Change]:
-    capacity = _setup(prepared).target.capacity
-    bound = "low" if verdict_of(ipus, capacity) == TOO_LARGE else "high"
-    fullest = max(ipus, key=lambda ipu: getattr(ipu, bound))
-    outcomes = list(_outcomes(prepared, fullest.ipu))
-    if fewest is not None:
-        _, options, memory = fewest
-        outcomes.append(
-            (
-                f"Split the model automatically: `auto_split: true`, `num_ipus: {options['num_ipus']}`",
-                options,
-                memory,
-            )
-        )
+    capacity = setup.target.capacity
+    bound = attrgetter("low" if verdict_of(ipus, capacity) == TOO_LARGE else "high")
+    fullest = max(ipus, key=bound)
     changes = [
-        Change(
-            text,
-            options,
-            getattr(fullest, bound) - max(getattr(ipu, bound) for ipu in after),
-            verdict_of(after, capacity),
-        )
-        for text, options, after in outcomes
+        Change(each.description, each.options, saves, verdict_of(each.ipus, capacity))
+        for each in filter(None, [*_with_each_lever(prepared, setup, fullest.ipu), split])
+        if (saves := bound(fullest) - max(map(bound, each.ipus))) > 0
     ]
-    return sorted((change for change in changes if change.saves > 0), key=lambda change: -change.saves)
+    return sorted(changes, key=lambda change: -change.saves)
 
 
-def _outcomes(prepared: Prepared, ipu: int) -> Iterator[tuple[str, dict[str, Any], list[IpuMemory]]]:
-    setup = _setup(prepared)
+def _with_each_lever(prepared: Prepared, setup: Setup, ipu: int) -> Iterator[_Outcome]:
     for lever in levers(prepared.graph, setup, prepared.step.micro_batch_size, ipu):
         strategy = setup.strategy.copy(**lever.options)
         graph = trial_passes(strategy, prepared.lowered) if lever.changes_graph else prepared.graph
         if set(graph.problems) <= set(prepared.graph.problems):
-            yield (
-                lever.description,
-                lever.options,
-                estimate_memory(graph, Setup(strategy, setup.optimizer, lever.row_share)),
-            )
+            memory = estimate_memory(graph, Setup(strategy, setup.optimizer, lever.row_share))
+            yield _Outcome(lever.description, lever.options, memory)

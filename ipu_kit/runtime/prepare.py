@@ -31,7 +31,9 @@ class Prepared:
     step: StepShape
     optimizer: BoundOptimizer | None
     state_settings: StateSettings
-    lowered: Graph  # before the passes
+    # What it was made from, for trying other options.
+    given: IpuStrategy
+    lowered: Graph
 
     @property
     def ipus_per_replica(self) -> int:
@@ -67,7 +69,7 @@ def prepare(strategy: IpuStrategy, intake: Intake, processes: int = 1) -> Prepar
     if settings.summed_gradients > 1 or processes > 1:
         settings = replace(settings, summed_gradients=settings.summed_gradients * processes)
     prepared = Prepared(
-        resolved, graph, step_shape(strategy, graph), intake.optimizer, settings, intake.graph
+        resolved, graph, step_shape(strategy, graph), intake.optimizer, settings, strategy, intake.graph
     )
 
     if intake.optimizer is not None and not graph.problems:
