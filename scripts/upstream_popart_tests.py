@@ -27,8 +27,8 @@ _COLUMNS = (*OUTCOMES[1:], OUTCOMES[0])
 @dataclass(frozen=True)
 class TestFile:
     path: str
-    topic: str = "unlisted"
-    target: str = "IpuModel2"
+    topic: str
+    target: str
     runnable: int = 1
     excluded: frozenset[str] = frozenset()
 
@@ -51,6 +51,10 @@ def listed_files() -> list[TestFile]:
         ]
 
 
+def _target_for(source: str) -> str:
+    return "Hw" if "requires_ipu" in source and "requires_ipu_model" not in source else "IpuModel2"
+
+
 def choose_files(args: argparse.Namespace) -> list[TestFile]:
     files = listed_files()
     if args.unlisted:
@@ -61,7 +65,7 @@ def choose_files(args: argparse.Namespace) -> list[TestFile]:
         sources = {path: (args.checkout / path).read_text() for path in sorted(new)}
         # Those that start other programs need poprun and a cluster.
         files = [
-            TestFile(path)
+            TestFile(path, "unlisted", _target_for(text))
             for path, text in sources.items()
             if "def test_" in text and "subprocess" not in text
         ]

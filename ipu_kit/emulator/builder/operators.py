@@ -61,10 +61,7 @@ def _onnx_names() -> dict[str, str]:
 def _operator(domain: str, version: int, method: str) -> _Operator:
     if domain == spec.ONNX_DOMAIN:
         schema = onnx.defs.get_schema(_onnx_names()[method.replace("logical_", "")], version)
-        kinds = {
-            name: onnx.AttributeProto.AttributeType.Name(int(each.type))
-            for name, each in schema.attributes.items()
-        }
+        kinds = {name: str(each.type).rpartition(".")[2] for name, each in schema.attributes.items()}
         outputs = range(schema.min_output, schema.max_output + 1)
         return _Operator(schema.name, kinds, outputs, range(schema.min_input, schema.max_input + 1))
     if method in _NOT_BUILT:
