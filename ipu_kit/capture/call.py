@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ipu_kit.capture.tensors import tensors_in
@@ -78,4 +79,6 @@ def name_of(func: Any) -> str:
         return f"set {func.__self__.__name__}"
     if name == "__get__":
         name = getattr(func.__self__, "__name__", "")
+    if isinstance(func, torch._ops.OpOverload):
+        name = name.partition(".")[0]
     return _ALIASES.get(name, name)

@@ -104,7 +104,7 @@ class Dataflow(TorchDispatchMode):
             self._note_value_use(name, args)
         self.events.random |= name in _RANDOM
         skip = hollow and not func.is_view and any(tensor.numel() > _WORTH_SKIPPING for tensor in operands)
-        result = _without_computing(func, args, kwargs) if skip else func(*args, **kwargs)
+        result = _without_computing(func, args, kwargs) if skip else _call(func, args, kwargs)
         if name in _UNINITIALIZED:
             result.zero_()  # leftovers in memory must not become constants of the graph
         for tensor in tensors_in(result):
@@ -138,6 +138,13 @@ def _is_in_place(func: Any) -> bool:
 
 def is_mask(index: Any) -> bool:
     return isinstance(index, torch.Tensor) and index.dtype in (torch.bool, torch.uint8)
+
+
+def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """torch 2.0 hands some operators a number in a tensor's place, and then does not take it back."""
+    if func.__name__.startswith("bitwise_") and not isinstance(args[-1], torch.Tensor):
+        return func.overloadpacket(*args, **kwargs)
+    return func(*args, **kwargs)
 
 
 def _without_computing(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ from ipu_kit.capture.writes import Writes
 _METADATA = words(
     "shape size dim ndim ndimension numel nelement __len__ dtype device layout stride storage_offset "
     "is_contiguous is_floating_point is_complex is_cuda is_cpu is_meta is_nested is_sparse is_quantized is_leaf "
-    "requires_grad requires_grad_ grad_fn element_size data_ptr untyped_storage __hash__ __repr__ __format__ "
+    "requires_grad requires_grad_ grad_fn element_size data_ptr untyped_storage __hash__ __repr__ "
     "retain_grad result_type _version _base"
 )
 _VALUE_READS = {
@@ -83,11 +83,12 @@ class Interceptor(TorchFunctionMode):
             "index_put": self._writes.index_put,
             "set data": self._writes.set_data,
             "detach": lambda call: self.recorder.bindings.detach(call.operands[0]),
+            "grad": Call.run,
             "rand": self._draw_uniform,
             "lt": self._less,
             "register_hook": self._register_hook,
-            "backward": _refuse_autograd,
-            "grad": lambda call: _refuse_autograd(call) if len(call.operands) > 1 else None,
+            "__deepcopy__": lambda call: self._clone(call.args[0]),
+            "__format__": _format,
             **dict.fromkeys(_VALUE_READS, self._read_value),
         }
 
@@ -143,8 +144,10 @@ class Interceptor(TorchFunctionMode):
         if call.name not in SHAPE_ONLY:
             for tensor in call.operands:
                 self._flow.memory(tensor).read = True
-        if is_complex_call(call) and self._flow.varies(call.operands):
-            return record_complex(self.recorder, call)
+        if self._flow.varies(call.operands):
+            _refuse_dead_ends(call)
+            if is_complex_call(call):
+                return record_complex(self.recorder, call)
         if call.name in self._handlers:
             return self._handlers[call.name](call)
         if call.kwargs.get("out") is not None:
@@ -181,6 +184,10 @@ class Interceptor(TorchFunctionMode):
             self._flow.memory(gathered).writable = False
         return gathered
 
+    def _clone(self, tensor: Tensor) -> Tensor:
+        with self:
+            return tensor.detach().clone()
+
     def _draw_uniform(self, call: Call) -> Tensor:
         self._last_uniform = draw = self.recorder.compute(call)
         return draw
@@ -200,11 +207,23 @@ class Interceptor(TorchFunctionMode):
         return RemovableHandle(OrderedDict())
 
 
-def _refuse_autograd(_: Call) -> NoReturn:
-    raise Refusal(
-        "forward takes gradients itself, and PopART differentiates only the loss.",
-        "Write the derivative out with tensor operators.",
-    )
+def _format(call: Call) -> str:
+    tensor, specification = call.args
+    return format(tensor.item(), specification) if tensor.dim() == 0 else call.run()
+
+
+def _refuse_dead_ends(call: Call) -> None:
+    """End the trace at a call after which nothing that it found could be trusted."""
+    if call.func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+        message = "forward takes gradients itself, and PopART differentiates only the loss."
+        raise Refusal(message, "Write the derivative out with tensor operators.")
+    if call.name == "_pack_padded_sequence":
+        message = "A packed sequence has a shape that depends on the lengths."
+        raise Refusal(message, "Run the layer on the padded batch, and pick each row's last step by index.")
+    if any(map(torch._C._functorch.is_functorch_wrapped_tensor, call.operands)):
+        raise Refusal("torch.vmap and torch.func cannot be traced.", "Use broadcasting, or a loop.")
+    if any(tensor.layout != torch.strided for tensor in call.operands):
+        raise Refusal("PopART has no sparse tensors.", "Use a dense one, or index_add over its indices.")
 
 
 @lru_cache(maxsize=None)

@@ -104,6 +104,8 @@ class ModelState:
         with preserved(self._model):
             if not training or not self._model.training:
                 self._model.train(training)
+            for module in self._model.modules():
+                _undo_compile(module)
             for slot in self.slots:
                 for table, key in slot.places:
                     table[key] = slot.stand_in
@@ -139,6 +141,13 @@ class ModelState:
                         f"'{slot.name}' and '{first.name}' are different parameters in the same memory.",
                         "Tie them by assigning the parameter itself, not its `.data`, or clone one of them.",
                     )
+
+
+def _undo_compile(module: torch.nn.Module) -> None:
+    """torch.compile changes no result, but cannot be traced."""
+    if "_orig_mod" in module._modules:
+        vars(module)["forward"] = module._modules["_orig_mod"]
+    vars(module).pop("_compiled_call_impl", None)
 
 
 @contextmanager

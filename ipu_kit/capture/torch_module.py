@@ -21,6 +21,7 @@ from ipu_kit.capture.interceptor import Interceptor
 from ipu_kit.capture.model_state import ModelState, traced_copy
 from ipu_kit.capture.module_checks import ModuleChecks, preserved_generators
 from ipu_kit.capture.outputs import named_outputs, unused_name
+from ipu_kit.capture.shared_statistics import separate_statistics
 from ipu_kit.capture.sites import ScopeTracker
 from ipu_kit.capture.tensors import dtype_name, tensors_in, watched
 from ipu_kit.errors import ModelError, Problem, raise_problems
@@ -201,7 +202,7 @@ class _Capture:
             graph.outputs.append(Port(name, tensor_name, dtype_name(self._host_dtype(dtype))))
         graph.loss = tensors[-1] if has_loss else None
         self._add_weights(graph)
-        return graph
+        return separate_statistics(graph)
 
     def _add_state(self, graph: Graph) -> None:
         for slot in self._state.slots:

@@ -1,5 +1,6 @@
 """Idioms that a plain trace gets quietly wrong, each against eager PyTorch on other data than the example."""
 
+import copy
 import warnings
 
 import pytest
@@ -122,6 +123,13 @@ def shape_changes_in_place(m, h):
 
 
 @idiom
+def aten_operators_and_copies(m, h):
+    kept = copy.deepcopy(h.detach())
+    torch.ops.aten.add_.Tensor(h[:, :2], 1)
+    return h * kept * len(f"{h.sum():.0f}"[:1])
+
+
+@idiom
 def out_argument(m, h):
     result = torch.empty(4, 6)
     torch.add(h.detach(), 1, out=result)
@@ -239,6 +247,13 @@ def test_frozen_batch_norm_stays_frozen_beside_a_live_one():
     model = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.BatchNorm1d(6, affine=False))
     model[1].eval().requires_grad_(False).running_mean.normal_()
     _assert_faithful(model)
+
+
+def test_batch_norm_called_twice_updates_its_statistics_twice():
+    model = Forward(lambda m, x: m.norm(x) * m.norm(x.exp()), norm=nn.BatchNorm1d(6, momentum=0.3))
+    assert_same_gradients(
+        model, (torch.randn(4, 6),), (torch.randn(12, 6),), micro_batch_size=4, accumulation_factor=3
+    )
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

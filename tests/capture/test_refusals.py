@@ -90,6 +90,8 @@ REFUSED = {
     "tensor_hook": (lambda m, h: (h.register_hook(torch.neg), h)[1], "hook"),
     "own_gradient": (lambda m, h: torch.autograd.grad(h.sum(), h, create_graph=True)[0], "gradients"),
     "fourier": (lambda m, h: torch.fft.rfft(h).abs(), "complex"),
+    "packed": (lambda m, h: nn.utils.rnn.pack_padded_sequence(h, h.argmax(1) + 1, True, False)[0], "packed"),
+    "bits": (lambda m, h: h * h.detach().view(torch.int32), "bits"),
     "operator": (lambda m, h: torch.lgamma(h), "aten::lgamma"),
 }
 

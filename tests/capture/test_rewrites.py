@@ -100,13 +100,18 @@ GROUPS = {
             F.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
         ),
         "unbatched": lambda x: (F.max_pool2d(x[0], 2), F.conv2d(x[0], x[..., :2, :2], padding="same")),
+        "fold": lambda x: F.fold(F.unfold(x, 3, padding=1), (6, 5), 3, padding=1),
+        "affine_grid": lambda x: F.affine_grid(x[:, 0, :2, :3], (2, 1, 3, 4), align_corners=False),
         "unpooling": _unpooled,
     },
     "layers": {
         "attention": lambda x: F.scaled_dot_product_attention(x, x * 2, x + 1, is_causal=True),
         "masked_attention": lambda x: F.scaled_dot_product_attention(x, x, x, (x @ x.mT) > 0),
         "norms": lambda x: (
-            F.group_norm(x, 2) + F.instance_norm(x) + F.batch_norm(x, None, None, training=True)
+            F.layer_norm(x, (6, 5))
+            + F.group_norm(x, 2)
+            + F.instance_norm(x)
+            + F.batch_norm(x, None, None, training=True)
         ),
         "rms_norm": lambda x: F.rms_norm(x, (5,), WEIGHTS) if hasattr(F, "rms_norm") else x,
         "bags": lambda x: [_bags(x, mode) for mode in ("sum", "mean")],

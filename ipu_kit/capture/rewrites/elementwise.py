@@ -50,6 +50,7 @@ REWRITES.update(
     bitwise_not=lambda input: input.logical_not() if input.dtype == torch.bool else -1 - input,
     bitwise_left_shift=lambda input, other: input * 2**other,
     bitwise_right_shift=lambda input, other: input // 2**other,
+    logical_not=lambda input: OnnxOp("Not", [input]),
     hypot=lambda input, other: (input * input + other * other).sqrt(),
     ldexp=lambda input, other: input * torch.exp2(other),
     fmax=lambda input, other: torch.where((input >= other) | other.isnan(), input, other),

@@ -55,9 +55,24 @@ def embedding(
     if learns and scale_grad_by_freq:
         raise Refusal("PopART cannot scale an embedding's gradient by frequency.", "Turn it off.", "gradient")
     if padding_idx < 0 and not scale_grad_by_freq:
-        return NotImplemented
+        return OnnxOp("Gather", [weight, indices], {"non_negative": 1})
     rows = torch.embedding(weight, indices)
     return torch.where((indices == padding_idx).unsqueeze(-1), rows.detach(), rows) if learns else rows
+
+
+@rewrites("layer_norm")
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> OnnxOp:
+    scale = torch.ones(normalized_shape) if weight is None else weight
+    return OnnxOp(
+        "LayerNormalization", [input, scale, bias], {"axis": -len(normalized_shape), "epsilon": float(eps)}
+    )
 
 
 @rewrites("rms_norm")

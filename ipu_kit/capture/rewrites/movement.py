@@ -132,6 +132,32 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = 
     )
 
 
+@rewrites("index_select")
+def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor | OnnxOp:
+    if not input.dim():
+        return input
+    return OnnxOp("Gather", [input, index.reshape(-1)], {"axis": dim, "non_negative": 1})
+
+
+@rewrites("view")
+def view(input: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype != input.dtype:
+        raise Refusal("PopART cannot read a tensor's bits as another dtype.", "Use arithmetic.", "operator")
+    return input
+
+
+@rewrites("col2im")
+def fold(
+    input: Tensor, output_size: Sequence[int], kernel_size: Any, dilation: Any, padding: Any, stride: Any
+) -> Tensor:
+    area = math.prod(output_size)
+    # Position 0 collects what falls into the padding.
+    image = torch.arange(1, area + 1, dtype=torch.float64).reshape(1, 1, *output_size)
+    targets = functional.unfold(image, kernel_size, dilation, padding, stride).reshape(-1).long()
+    channels = input.reshape(-1, len(targets))
+    return channels.new_zeros(len(channels), area + 1).index_add(1, targets, channels)[:, 1:]
+
+
 @rewrites("take_along_dim")
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
     if dim is None:

@@ -177,6 +177,13 @@ def interpolate(
     return input
 
 
+@rewrites("affine_grid_generator")
+def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool) -> Tensor:
+    rank = len(size) - 2
+    plain = functional.affine_grid(torch.eye(rank, rank + 1).unsqueeze(0), [1, *size[1:]], align_corners)
+    return functional.pad(plain.reshape(-1, rank), (0, 1), value=1.0) @ theta.transpose(1, 2)
+
+
 def _resample(input: Tensor, axis: int, weights: Tensor) -> Tensor:
     """Combine the slices along `axis` by a matrix of `[old length, new length]`."""
     old, new = weights.shape
