@@ -74,7 +74,11 @@ class Backward:
 
     def _can_rebuild(self, buffer: str, reader: Node) -> bool:
         producer = self._buffers.producers.get(buffer)
-        return producer in self._replayed and self._homes[producer] == self._homes[reader]
+        return (
+            producer is not None
+            and producer in self._replayed
+            and self._homes[producer] == self._homes[reader]
+        )
 
     def _require(self, buffer: str, reader: Node) -> bool:
         """Have the buffer at hand in the backward pass. Returns whether it is rebuilt there, rather than kept."""

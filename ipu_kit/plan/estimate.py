@@ -63,9 +63,9 @@ def _scope_names(graph: Graph) -> dict[tuple[int, int], list[str]]:
     whole: dict[tuple[int, int], dict[str, None]] = defaultdict(dict)
     partial: dict[tuple[int, int], dict[str, None]] = defaultdict(dict)
     for path, place in visits:
-        depth = next((depth for depth in range(1, len(path) + 1) if len(spread[path[:depth]]) == 1), None)
+        outermost = next((depth for depth in range(1, len(path) + 1) if len(spread[path[:depth]]) == 1), None)
         if path:
-            (partial if depth is None else whole)[place][".".join(path[:depth])] = None
+            (partial if outermost is None else whole)[place][".".join(path[:outermost])] = None
     return defaultdict(list, {place: list(whole[place] or partial[place]) for _, place in visits})
 
 

@@ -28,7 +28,8 @@ def replayed_nodes(graph: Graph, mode: str | None, *, pipelined: bool) -> set[No
 def _standard_checkpoints(graph: Graph) -> set[Node]:
     """In each of a series of ever shorter runs of nodes, Standard keeps what is live where that is least."""
     buffers = Buffers(graph, 1.0)
-    sets, checkpoints = live_sets(graph, buffers), set()
+    sets = live_sets(graph, buffers)
+    checkpoints: set[Node] = set()
     for length in _run_lengths(len(graph.nodes)):
         options = (set(held) for _, held in zip(range(length), sets))
         least = min(options, key=lambda held: sum(map(buffers.size, held)))

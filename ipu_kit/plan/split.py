@@ -22,7 +22,7 @@ class Splitter:
     def __init__(self, units: Sequence[Unit], shape: Shape, setup: Setup) -> None:
         self._units, self._shape, self._setup = units, shape, setup
         self._hosts = _hosts(units)
-        self._pins = {}
+        self._pins: dict[int, tuple[int, int | None]] = {}
         for index, unit in enumerate(units):
             if "ipu" in unit.pin:
                 host = self._hosts.get(index, index)

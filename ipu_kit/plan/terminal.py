@@ -76,7 +76,7 @@ def _parts(plan: Plan) -> Iterator[RenderableType]:
 
 
 def _memory(plan: Plan) -> Iterator[RenderableType]:
-    rows = (
+    rows: Iterable[list[str | Text]] = (
         [
             str(ipu.ipu),
             *(megabytes(getattr(ipu, part)) for part in (*PARTS, "low", "high")),
@@ -99,7 +99,7 @@ def _memory_bar(ipu: IpuMemory, capacity: int) -> Text:
 
 def _stages(plan: Plan) -> Iterator[RenderableType]:
     most = max((stage.flops for stage in plan.stages), default=0) or 1
-    rows = (
+    rows: Iterable[list[str | Text]] = (
         [
             str(stage.stage),
             str(stage.ipu),

@@ -60,7 +60,8 @@ def summary(plan: Plan) -> str:
 
 
 def saving_note(plan: Plan) -> str:
-    return f"What each saves on its own, of the fullest IPU's {'lower' if plan.verdict == TOO_LARGE else 'upper'} bound."
+    bound = "lower" if plan.verdict == TOO_LARGE else "upper"
+    return f"Each saving is for that change alone, on the fullest IPU's {bound} bound."
 
 
 def fewest_note(plan: Plan) -> str:
