@@ -2,12 +2,12 @@
 
 import pytest
 import torch
+from support.poptorch_stand_in import cases, installed, on_poptorch
+from support.small_models import Forward, mlp, rows
 from torch import nn
 
 import ipu_kit as ik
 from ipu_kit.testing import assert_matches_torch
-from support.poptorch_stand_in import cases, installed, on_poptorch
-from support.small_models import Forward, mlp, rows
 
 
 @pytest.fixture
@@ -39,9 +39,7 @@ def test_an_automatic_split_becomes_blocks(traced):
 
 
 def test_scope_paths_become_name_scopes(traced):
-    executor = traced(
-        nn.Sequential(cases.layered(cases._in_blocks), cases.PLACEMENTS[list(cases.PLACEMENTS)[-1]][0]())
-    )
+    executor = traced(nn.Sequential(cases.layered(cases.in_blocks), cases.with_a_list()))
     expected = ["0/a", "0/middle/b", "0/c", "0/d", "1/layers/0", "1/layers/2"]
     assert [note.scope for note in notes(executor, "addmm")] == expected
 
@@ -95,6 +93,14 @@ def test_a_block_of_the_models_own_is_an_error(traced):
         return self.a(x)
 
     with pytest.raises(ik.ModelError, match="'mine'"):
+        traced(cases.layered(forward))
+
+
+def test_a_model_that_runs_otherwise_under_poptorch_is_an_error(traced):
+    def forward(self, x):
+        return self.a(self.b(x) if torch.jit.is_tracing() else x)
+
+    with pytest.raises(ik.ModelError, match="runs 'b' otherwise"):
         traced(cases.layered(forward))
 
 

@@ -1,14 +1,15 @@
 """Devices, progress, the cache and faults under PopTorch."""
 
+import sys
 import threading
 
 import pytest
 import torch
+from support.poptorch_stand_in import installed, on_poptorch
+from support.small_models import Forward, mlp, rows
 
 import ipu_kit as ik
 from ipu_kit.errors import MachineFault
-from support.poptorch_stand_in import installed, on_poptorch
-from support.small_models import Forward, mlp, rows
 
 X = rows(2)[:1]
 
@@ -76,20 +77,40 @@ def test_an_offline_compile_serves_a_later_run_but_not_another_constant(machine,
     assert [executor._compiles for executor in machine.executors] == [1, 0, 1]
 
 
-def test_busy_ipus_are_waited_for_after_one_compile(machine, monkeypatch):
+def test_busy_ipus_are_waited_for(machine, monkeypatch):
+    def take_all_for_a_moment():
+        machine.taken = machine.ipus
+        threading.Timer(0.1, setattr, (machine, "taken", 0)).start()
+
     monkeypatch.setattr("ipu_kit.runtime.popart.hardware._RETRY_SECONDS", 0.01)
-    machine.taken = machine.ipus
-    with pytest.raises(MachineFault, match="attach_timeout"):
-        on_poptorch().build(mlp(), X)
-
-    def free_soon(done, total):
-        if done == total:
-            threading.Timer(0.1, setattr, (machine, "taken", 0)).start()
-
     model = mlp()
-    session = on_poptorch(attach_timeout=30, compilation_progress_logger=free_soon).build(model, X)
-    torch.testing.assert_close(session.run(*X)["output"], model(*X))
-    assert machine.executors[-1]._compiles == 1
+    strategy = on_poptorch(attach_timeout=30)
+    strategy.compilation_progress_logger = lambda done, total: done or take_all_for_a_moment()
+    with strategy.build(model, X) as session:
+        session.detach()
+        take_all_for_a_moment()
+        torch.testing.assert_close(session.run(*X)["output"], model(*X))
+
+
+def test_a_session_outlives_a_wait_in_vain(machine):
+    model = mlp()
+    with on_poptorch().build(model, X) as session:
+        session.detach()
+        machine.taken = machine.ipus
+        with pytest.raises(MachineFault, match="attach_timeout"):
+            session.run(*X)
+        machine.taken = 0
+        torch.testing.assert_close(session.run(*X)["output"], model(*X))
+
+
+def test_without_popart_sessions_still_take_turns_but_cannot_wait(machine):
+    del sys.modules["popart"]
+    machine.ipus, model = 1, mlp()
+    with on_poptorch().build(model, X) as first, on_poptorch().build(model, X) as second:
+        torch.testing.assert_close(first.run(*X), second.run(*X))
+    machine.taken = 1
+    with pytest.warns(ik.IpuKitWarning, match="attach_timeout has no effect"), pytest.raises(MachineFault):
+        on_poptorch(attach_timeout=5).build(model, X)
 
 
 @pytest.mark.parametrize(

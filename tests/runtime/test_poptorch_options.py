@@ -8,12 +8,12 @@ import types
 
 import pytest
 import torch
+from support.poptorch_stand_in import cases, installed
 
 import ipu_kit as ik
 from ipu_kit.strategy import popart_types
 from ipu_kit.strategy.options import StrategyOptions
 from ipu_kit.strategy.paddle_aliases import ALIASES
-from support.poptorch_stand_in import cases, installed
 
 pytestmark = pytest.mark.filterwarnings("ignore:poptorch.Options cannot hold")
 

@@ -6,13 +6,13 @@ from collections import OrderedDict
 import numpy as np
 import pytest
 import torch
+from support.poptorch_stand_in import installed, on_poptorch
+from support.small_models import Forward, assert_same_state, eager_update, emulated, mlp, rows
 from torch import nn
 from torch.nn import functional
 
 import ipu_kit as ik
 from ipu_kit.testing import assert_matches_torch
-from support.poptorch_stand_in import installed, on_poptorch
-from support.small_models import Forward, assert_same_state, eager_update, emulated, mlp, rows
 
 PIPELINE = {"enable_pipelining": True, "accumulation_factor": 3, "scopes": {"blocks.1": {"ipu": 1}}}
 OPTIMIZERS = {

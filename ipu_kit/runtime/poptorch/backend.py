@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,9 +16,10 @@ from ipu_kit.runtime.intake import Request
 from ipu_kit.runtime.launch import Launch
 from ipu_kit.runtime.popart import hardware
 from ipu_kit.runtime.poptorch.compiler import Compiler
-from ipu_kit.runtime.poptorch.faults import is_busy, translated_errors
+from ipu_kit.runtime.poptorch.faults import translated_errors
 from ipu_kit.runtime.poptorch.optimizer import DeviceOptimizer
 from ipu_kit.runtime.poptorch.options import require_poptorch
+from ipu_kit.runtime.poptorch.waiting import wait_for_ipus
 from ipu_kit.runtime.poptorch.wrapper import Forward
 from ipu_kit.runtime.prepare import Prepared
 from ipu_kit.runtime.seeds import is_random
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 class PoptorchBackend:
     def __init__(self, prepared: Prepared, request: Request, device: Device, launch: Launch) -> None:
         self.device = device
-        self._prepared, self._poptorch = prepared, require_poptorch()
+        self._prepared, self._launch, self._poptorch = prepared, launch, require_poptorch()
         self._forward = Forward(self._poptorch, prepared, request)
         self._wrapper = self._forward.wrapper()
         self._first_replica = prepared.step.replicas * launch.rank if prepared.graph.training else 0
@@ -140,23 +140,14 @@ class PoptorchBackend:
         if self._attached:
             return
         with translated_errors(self._poptorch, "Attaching"):
-            attempt = SimpleNamespace(attach=self._try_to_attach)
-            hardware.reattach(attempt, self.device, self._prepared.strategy.attach_timeout)
+            if not self._executor.isAttachedToDevice():
+                wait_for_ipus(self._prepared, self.device, self._launch)
+                self._executor.attachToDevice()
             self._attached = True
             self._upload_parked()
         if self.device.kind == "ipu":
             hardware.holders.add(self)
         self.update_optimizer()
-
-    def _try_to_attach(self) -> bool:
-        try:
-            if not self._executor.isAttachedToDevice():
-                self._executor.attachToDevice()
-        except self._poptorch.Error as error:
-            if not is_busy(error):
-                raise
-            return False
-        return True
 
     def detach(self) -> None:
         """PopTorch itself saves the weights, the optimizer's state and the random state, and puts them back."""

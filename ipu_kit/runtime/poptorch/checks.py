@@ -12,7 +12,7 @@ from ipu_kit.graph.scope_settings import LOSS_SCOPE, ScopeTable
 from ipu_kit.graph.stages import ipus_used
 from ipu_kit.optim.binding import BoundOptimizer
 from ipu_kit.optim.settings import StateSettings
-from ipu_kit.runtime.passes import place
+from ipu_kit.runtime.passes import _default_precision, place
 from ipu_kit.runtime.poptorch.native import USE_POPART, option_problems
 from ipu_kit.runtime.poptorch.optimizer import optimizer_problems
 from ipu_kit.strategy.rules import ipus_per_replica
@@ -31,19 +31,24 @@ def poptorch_problems(strategy: IpuStrategy, graph: Graph, optimizer: BoundOptim
         strategy.auto_recomputation not in (None, "NoRecompute")
         or any(table.own(scope).get("recompute") for scope in graph.scopes)
     )
+    precision = _default_precision(strategy, graph) or "fp32"
     problems = option_problems(strategy, training=graph.training)
     if optimizer is not None:
         problems += optimizer_problems(optimizer.spec, StateSettings.from_strategy(strategy))
     for scope in graph.scopes:
-        faults = _scope_faults(scope, table, recomputes)
+        faults = _scope_faults(scope, table, precision, recomputes)
         problems += [Problem("config", message, fix, str(scope)) for message, fix in faults]
     return [*problems, *_serialized_tables(placed), *_spare_ipus(strategy, placed)]
 
 
-def _scope_faults(scope: Scope, table: ScopeTable, recomputes: bool) -> Iterator[tuple[str, str]]:
+def _scope_faults(
+    scope: Scope, table: ScopeTable, precision: str, recomputes: bool
+) -> Iterator[tuple[str, str]]:
     own = table.own(scope)
     inherited = {key: value for link in scope.chain()[:-1] for key, value in table.own(link).items()}
-    new = {key: value for key, value in own.items() if value != inherited.get(key)}
+    new = {
+        key: value for key, value in own.items() if value != {"precision": precision, **inherited}.get(key)
+    }
     for setting, action in _IMPOSSIBLE.items():
         if new.get(setting):
             yield f"`{setting}` is set here, but PopTorch cannot {action}.", USE_POPART

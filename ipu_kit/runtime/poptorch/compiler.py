@@ -1,4 +1,4 @@
-"""Has PopTorch compile a prepared model, with progress, through our cache, and holding no IPU."""
+"""Has PopTorch compile a prepared model, with progress and through our cache."""
 
 from __future__ import annotations
 
@@ -18,9 +18,10 @@ from ipu_kit.runtime.cache import CacheSlot, CacheStatus
 from ipu_kit.runtime.devices import EMULATOR, Device
 from ipu_kit.runtime.launch import Launch
 from ipu_kit.runtime.popart.describe import cache_key, cache_summary, describe_program
-from ipu_kit.runtime.poptorch.faults import is_busy, translated_errors
+from ipu_kit.runtime.poptorch.faults import translated_errors
 from ipu_kit.runtime.poptorch.options import make_options, set_device, set_execution, set_seed
 from ipu_kit.runtime.poptorch.relay import relay_progress
+from ipu_kit.runtime.poptorch.waiting import wait_for_ipus
 from ipu_kit.runtime.poptorch.wrapper import Forward, Wrapper
 from ipu_kit.runtime.prepare import Prepared
 from ipu_kit.runtime.progress import TOTAL, CompileProgress
@@ -40,7 +41,7 @@ class Compiler:
         self.cache_status: CacheStatus | None = None
 
     def compile(self, wrapper: Wrapper, optimizer: Any) -> Any:
-        """The executor. It is attached, unless the device is offline or its IPUs are busy."""
+        """The executor. It is attached, unless the device is offline."""
         poptorch, strategy = self._poptorch, self._prepared.strategy
         slot = self._cache_slot()
         progress = CompileProgress(
@@ -50,6 +51,7 @@ class Compiler:
             # Instances load their engines together, which a lock would prevent, so PopTorch has its own.
             if slot is not None and self._launch.world_size == 1:
                 self.cache_status = stack.enter_context(slot.claimed(progress.watch))
+            wait_for_ipus(self._prepared, self._device, self._launch)
             with translated_errors(poptorch, "Compiling"), _watching(progress), _modelling(self._device):
                 options = self._options(slot)
                 relay_progress(options, lambda done, total: progress.update(done * TOTAL // total))
@@ -67,12 +69,8 @@ class Compiler:
         graph, step = self._prepared.graph, self._prepared.step
         types = [graph.types[port.tensor] for port in graph.inputs]
         shapes = [(step.rows, *type_.shape[1:]) if step.batched else type_.shape for type_ in types]
-        try:
-            executor.compile(*self._forward.inputs([np.zeros(s, t.dtype) for s, t in zip(shapes, types)]))
-        except self._poptorch.Error as error:
-            # PopTorch attaches once it has compiled. The executable outlives a failure to.
-            if not (is_busy(error) and executor.isCompiled()):
-                raise
+        inputs = [np.zeros(shape, type_.dtype) for shape, type_ in zip(shapes, types)]
+        executor.compile(*self._forward.inputs(inputs))
 
     def _options(self, slot: CacheSlot | None) -> Any:
         poptorch, prepared, device = self._poptorch, self._prepared, self._device
@@ -89,8 +87,6 @@ class Compiler:
         set_seed(options, self.seed)
         options.enableExecutableCaching(slot and str(slot.path))
         options.disableModuleNamescope()  # Its names would skip containers, and ours are the scope paths.
-        if device.kind == "ipu" and self._launch.launcher != "poprun":
-            options.connectionType(poptorch.ConnectionType.OnDemand)
         return options
 
     def _cache_slot(self) -> CacheSlot | None:

@@ -18,10 +18,6 @@ _MODEL_FAULTS = (
 )
 
 
-def is_busy(error: Exception) -> bool:
-    return "failed to acquire" in str(error).lower()
-
-
 @contextmanager
 def translated_errors(poptorch: ModuleType, doing: str) -> Iterator[None]:
     try:
@@ -33,6 +29,6 @@ def translated_errors(poptorch: ModuleType, doing: str) -> Iterator[None]:
         raise sorted_error(
             error,
             doing,
-            machine=is_runtime_fault or is_busy(error),
+            machine=is_runtime_fault or "failed to acquire" in str(error).lower(),
             model=not isinstance(error, poptorch.Error) or getattr(error, "type", "") in _MODEL_FAULTS,
         ) from error

@@ -71,6 +71,9 @@ class Follower:
             cleanup.callback(ACTIVE_RECORDER.reset, ACTIVE_RECORDER.set(self))
             self.start(self._script.plan.first)
             yield
+        for path, entries in self._script.entries.items():
+            if self._counts[path] < len(entries):
+                raise _diverged(path)
 
     def start(self, block: Block | None) -> None:
         if block is not None and block != self._block:
@@ -130,13 +133,17 @@ class Follower:
             path = str(link)
             entries = self._script.entries.get(path, [])
             if self._counts[path] == len(entries):
-                raise ModelError(
-                    f"Under PopTorch the model enters {path!r} more often than when it was captured. "
-                    "Make `forward` take the same path on every call."
-                )
+                raise _diverged(path)
             self._scopes[link] = entries[self._counts[path]]
             self._counts[path] += 1
         return [*above, self._scopes[link]]
+
+
+def _diverged(path: str) -> ModelError:
+    return ModelError(
+        f"Under PopTorch the model runs {repr(path) if path else 'its top level'} otherwise than when it was "
+        "captured. Make `forward` take the same path on every call, whether torch.jit is tracing or not."
+    )
 
 
 def map_floats(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:

@@ -24,6 +24,7 @@ from ipu_kit.strategy.session_options import session_option_values
 if TYPE_CHECKING:
     from ipu_kit.strategy import IpuStrategy
 
+_MOST_IPUS = 64  # in one process
 # PopTorch works these out from its own options and from the blocks.
 _DERIVED_BY_POPTORCH = (
     "accumulationAndReplicationReductionType",
@@ -71,11 +72,8 @@ def to_poptorch(strategy: IpuStrategy, training: bool = True) -> Any:
     strategy = strategy.copy(replicated_graph_count=launch.local_replicas or strategy.replicated_graph_count)
     _warn_of_what_stays_behind(strategy, training)
 
-    listed = strategy.available_memory_proportion
     ipus = (strategy.num_ipus or 0) // strategy.replicated_graph_count
-    options = make_options(
-        poptorch, strategy, launch, training=training, ipus=len(listed) if isinstance(listed, list) else ipus
-    )
+    options = make_options(poptorch, strategy, launch, training=training, ipus=ipus)
     set_execution(poptorch, options, strategy, poptorch.AutoStage.AutoIncrement)
     set_device(options, kind, IPU_VERSIONS[strategy.target])
     if strategy.cache_path is not None:
@@ -156,7 +154,7 @@ def set_seed(options: Any, seed: int) -> None:
 
 def _proportions(given: float | list[float], ipus: int) -> dict[str, float]:
     """PopTorch passes over entries for IPUs that are not in use, so one number can go to all that it allows."""
-    listed = given if isinstance(given, list) else [given] * (ipus or 64)
+    listed = given if isinstance(given, list) else [given] * (ipus or _MOST_IPUS)
     return {f"IPU{index}": float(value) for index, value in enumerate(listed)}
 
 

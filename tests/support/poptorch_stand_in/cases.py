@@ -1,13 +1,12 @@
 """Strategies and placements that are checked on the stand-in in CI, and on PopTorch's own Python layer by a script."""
 
+from support.small_models import Forward, mlp
 from torch import nn
 
 import ipu_kit as ik
 from ipu_kit import spec
-from ipu_kit.parallel import MixtureOfExperts
 from ipu_kit.strategy import popart_types
 from ipu_kit.strategy.paddle_aliases import ALIASES
-from support.small_models import Forward, mlp
 
 PIPELINED = {"enable_pipelining": True, "accumulation_factor": 8}
 LOCATION = {
@@ -70,7 +69,7 @@ def passed_through():
             yield alias["popart"], {name: value}
 
 
-def _in_blocks(self, x):
+def in_blocks(self, x):
     x = self.a(x)
     with ik.NameScopeHelper("middle", ipu=1):
         x = self.b(x)
@@ -103,10 +102,8 @@ def layered(function, names="abcd"):
     return Forward(function, **{name: nn.Linear(6, 6) for name in names})
 
 
-def with_experts():
-    return nn.Sequential(
-        nn.Linear(6, 6), MixtureOfExperts(6, [nn.Linear(6, 6) for _ in range(2)]), nn.Linear(6, 3)
-    )
+def with_a_list():
+    return Forward(_through_a_list, layers=nn.ModuleList([nn.Linear(6, 6), nn.Identity(), nn.Linear(6, 6)]))
 
 
 # The model, the options, and the (stage, IPU) of each linear layer and then of the loss.
@@ -135,18 +132,16 @@ PLACEMENTS = {
         },
         [(0, 0), (1, 1), (2, 0), (2, 0), (3, 1), (3, 1)],
     ),
-    "blocks in code": (lambda: layered(_in_blocks), PIPELINED, [(0, 0), (1, 1), (1, 1), (2, 0), (2, 0)]),
+    "blocks in code": (lambda: layered(in_blocks), PIPELINED, [(0, 0), (1, 1), (1, 1), (2, 0), (2, 0)]),
     "config beats code": (
-        lambda: layered(_in_blocks),
+        lambda: layered(in_blocks),
         {"scopes": {"middle": {"ipu": 0}, "c": {"ipu": 1}}},
         [(0, 0), (0, 0), (1, 1), (2, 0), (2, 0)],
     ),
     "a module called twice": (lambda: layered(_twice, "a"), {}, [(0, 0), (1, 1), (1, 1)]),
     "a detour": (lambda: layered(_with_a_detour, "abc"), {}, [(0, 0), (1, 1), (2, 0), (2, 0)]),
     "a cut on a ModuleList and on an Identity": (
-        lambda: Forward(
-            _through_a_list, layers=nn.ModuleList([nn.Linear(6, 6), nn.Identity(), nn.Linear(6, 6)])
-        ),
+        with_a_list,
         {"scopes": {"layers": {"ipu": 1}, "layers.1": {"ipu": 0}}},
         [(0, 1), (1, 0), (1, 0)],
     ),

@@ -5,12 +5,11 @@ import time
 from pathlib import Path
 
 import torch
-from torch.func import functional_call
-
 from poptorch import _machine
 from poptorch._native import ENUMS, Error, parse_options
 from poptorch._ops import Trace
 from poptorch._updates import Updater
+from torch.func import functional_call
 
 _CONNECTIONS = ENUMS["ConnectionType"]
 _NARROWER = {torch.int64: torch.int32, torch.float64: torch.float32}
@@ -31,6 +30,7 @@ class PoplarExecutor:
         self._count = values["device_iterations"] * self._per_update
         self._signature = self._weights = None
         self._attached = self._dirty_host_weights = self._host_rng_state_is_dirty = False
+        self._lost_its_device = False
         self._cached_rng_state = [values.get("random_seed", 0)]
         self._seed, self._generator, self._compiles = 0, [], 0
         if training:
@@ -200,6 +200,8 @@ class PoplarExecutor:
         return self._signature is not None
 
     def isAttachedToDevice(self):
+        if self._lost_its_device:
+            raise Error("An attempt to attach has failed, and left no device.")
         return self._attached
 
     def _require_attached(self):
@@ -208,7 +210,10 @@ class PoplarExecutor:
 
     def attachToDevice(self):
         assert not self._attached and self.isCompiled()
+        assert not self._lost_its_device, "PopTorch would follow a null pointer."
+        self._lost_its_device = True
         self._require_free_ipus()
+        self._lost_its_device = False
         _machine.taken += self._ipus
         self._attached = True
         self.copyWeightsToDevice()

@@ -3,10 +3,9 @@
 from collections import namedtuple
 
 import torch
+from poptorch._native import ENUMS
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
-
-from poptorch._native import ENUMS
 
 Note = namedtuple("Note", "what scope stage ipu detail")
 
@@ -44,7 +43,12 @@ class Trace(TorchDispatchMode):
 
 
 def _converting(old, new):
-    return lambda value: value.to(new) if isinstance(value, torch.Tensor) and value.dtype == old else value
+    def convert(value):
+        if isinstance(value, torch.Tensor) and value.dtype == old:
+            return value.to(new)
+        return new if value is old else value
+
+    return convert
 
 
 class Block:

@@ -1,7 +1,6 @@
 """The optimizer as the device runs it: PopART's rules, on state under PopART's names."""
 
 import torch
-
 from poptorch._native import Error
 
 _RATE = "learningRate___specific___"

@@ -4,7 +4,6 @@ import copy
 import os
 
 import torch
-
 from poptorch._native import ENUMS
 
 _MODES, _CONNECTIONS = ENUMS["OutputMode"], ENUMS["ConnectionType"]
