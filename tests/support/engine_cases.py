@@ -146,6 +146,8 @@ CASES = [
         "Conv", IMAGE, normal(6, 2, 3, 2), normal(6), group=2, strides=[2, 1], dilations=[1, 2], pads=[1] * 4
     ),
     case("Conv", IMAGE[:, :1].copy(), normal(3, 1, 3, 3)),
+    case("Conv", IMAGE, normal(8, 4, 1, 1), normal(8), strides=[2, 3], pads=[1, 0, 1, 2]),
+    case("Conv", IMAGE, normal(8, 2, 1, 1), strides=[2, 2], group=2, pads=[1] * 4),
     case("Conv", normal(1, 2, 3, 4, 3), normal(2, 2, 2, 2, 2)),
     *(case("Conv", IMAGE, normal(2, 4, 2, 3), auto_pad=pad) for pad in ["SAME_UPPER", "SAME_LOWER", "VALID"]),
     case("ConvTranspose", IMAGE, normal(4, 3, 3, 2), normal(6), group=2, strides=[2, 2], pads=[1, 0, 0, 1]),

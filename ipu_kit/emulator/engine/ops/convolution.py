@@ -20,6 +20,11 @@ def channels_last(x: Tensor) -> Tensor:
     return x.to(memory_format=torch.channels_last) if x.dim() == 4 else x
 
 
+def _plain(x: Tensor) -> Tensor:
+    """Unlike `contiguous`, this also resets the strides of axes of size 1, from which torch guesses a layout."""
+    return x.clone(memory_format=torch.contiguous_format)
+
+
 def _groups(call: Call) -> int:
     x, weight, groups = call.float_input(0), call.input(1), call.attribute("group", 1)
     call.same_dtype(*(each for each in call.types if each))
@@ -52,11 +57,18 @@ def convolution(call: Call) -> Kernel:
     _check_bias(call, weight.shape[0])
     function, pads = _CONVOLUTIONS[x.rank - 2], None if window.symmetric else window.pads
     settings = (window.strides, window.before if window.symmetric else 0, window.dilations, groups)
+    steps = (..., *(slice(None, None, stride) for stride in window.strides))
 
     def run(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return function(channels_last(functional.pad(x, pads) if pads else x), weight, bias, *settings)
 
-    return Kernel(run, [x.with_shape((x.shape[0], weight.shape[0], *window.output))], Stacking.ROWS)
+    def run_pointwise(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        # oneDNN's gradient of a strided 1x1 convolution writes out of bounds in the channels-last layout.
+        return function(channels_last(functional.pad(x, window.pads)[steps]), weight, bias, groups=groups)
+
+    skips = set(weight.shape[2:]) == {1} and max(window.strides) > 1
+    result = x.with_shape((x.shape[0], weight.shape[0], *window.output))
+    return Kernel(run_pointwise if skips else run, [result], Stacking.ROWS)
 
 
 def _transposed_pads(call: Call, full: list[int]) -> tuple[list[int], list[int]]:
@@ -87,7 +99,9 @@ def transposed_convolution(call: Call) -> Kernel:
     pads = torch_pads([-each for each in before], [extra[i] - after[i] for i in range(count)])
 
     def run(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        y = functional.pad(_TRANSPOSED[count](x, weight, None, strides, groups=groups), pads)
+        # In the plain layout, which keeps clear of the fault that `run_pointwise` avoids.
+        y = _TRANSPOSED[count](_plain(x), _plain(weight), None, strides, groups=groups)
+        y = functional.pad(y, pads)
         return y if bias is None else y + bias.reshape(-1, *[1] * count)
 
     return Kernel(run, [x.with_shape((x.shape[0], channels, *output))], Stacking.ROWS)
