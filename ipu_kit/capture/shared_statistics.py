@@ -7,32 +7,11 @@ so each call gets statistics of its own, and the model's are a weighted sum of t
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-
-import numpy as np
+from dataclasses import replace
 
 from ipu_kit.graph.ir import Graph, Node
 from ipu_kit.graph.relayout import relayout, state_name
-
-
-@dataclass(frozen=True)
-class Blend:
-    """A layout: each initializer starts as the whole array, which is their weighted sum. The shares add up to 1."""
-
-    shares: Mapping[str, float]
-
-    @property
-    def tensors(self) -> tuple[str, ...]:
-        return tuple(self.shares)
-
-    def split(self, whole: np.ndarray) -> dict[str, np.ndarray]:
-        return dict.fromkeys(self.shares, whole)
-
-    def join(self, parts: Mapping[str, np.ndarray]) -> np.ndarray:
-        first = parts[self.tensors[0]]
-        # As differences, so that equal parts give back exactly what was split.
-        return first + sum(share * (parts[tensor] - first) for tensor, share in self.shares.items())
+from ipu_kit.graph.state import Blend
 
 
 def separate_statistics(graph: Graph) -> Graph:

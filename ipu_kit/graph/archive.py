@@ -16,7 +16,7 @@ from ipu_kit import spec
 from ipu_kit.graph.ir import Graph, Port, Scope, TensorType, Weight
 from ipu_kit.graph.onnx_export import DOMAIN_VERSION, to_onnx
 from ipu_kit.graph.onnx_import import constant_value, read_node
-from ipu_kit.graph.state import StateEntry, Whole
+from ipu_kit.graph.state import Blend, StateEntry, Whole
 
 
 def pack(graph: Graph) -> tuple[ModelProto, dict[str, Any]]:
@@ -53,7 +53,7 @@ def unpack(model: ModelProto, notes: Mapping[str, Any], values: Mapping[str, np.
         training=notes["training"],
         loss=notes["loss"],
     )
-    by_tensor = {entry.layout.tensors[0]: entry.value for entry in graph.state.values()}
+    by_tensor = {tensor: entry.value for entry in graph.state.values() for tensor in entry.layout.tensors}
     graph.weights = {
         name: Weight(by_tensor[name], trainable) for name, trainable in notes["trainable"].items()
     }
@@ -93,7 +93,8 @@ def _scope_notes(scope: Scope, numbers: Mapping[Scope, int]) -> dict[str, Any]:
 
 def _entry_notes(entry: StateEntry) -> dict[str, Any]:
     plain = ("shape", "host_dtype", "is_parameter", "aliases", "baked", "increment")
-    return {"tensor": entry.layout.tensors[0], **{name: getattr(entry, name) for name in plain}}
+    notes = {"tensor": entry.layout.tensors[0], **{name: getattr(entry, name) for name in plain}}
+    return {**notes, "shares": dict(entry.layout.shares)} if isinstance(entry.layout, Blend) else notes
 
 
 def _entry(notes: Mapping[str, Any], value: np.ndarray) -> StateEntry:
@@ -106,7 +107,7 @@ def _entry(notes: Mapping[str, Any], value: np.ndarray) -> StateEntry:
         value,
         value.shape,
         notes["host_dtype"],
-        Whole(notes["tensor"]),
+        Blend(notes["shares"]) if "shares" in notes else Whole(notes["tensor"]),
         aliases=tuple(notes["aliases"]),
         **flags,
     )

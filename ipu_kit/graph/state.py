@@ -59,6 +59,25 @@ class Blocks:
 
 
 @dataclass(frozen=True)
+class Blend:
+    """Each initializer starts as the whole array, which is their weighted sum. The shares add up to 1."""
+
+    shares: Mapping[str, float]
+
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        return tuple(self.shares)
+
+    def split(self, whole: np.ndarray) -> dict[str, np.ndarray]:
+        return dict.fromkeys(self.shares, whole)
+
+    def join(self, parts: Mapping[str, np.ndarray]) -> np.ndarray:
+        first = parts[self.tensors[0]]
+        # As differences, so that equal parts give back exactly what was split.
+        return first + sum(share * (parts[tensor] - first) for tensor, share in self.shares.items())
+
+
+@dataclass(frozen=True)
 class StateEntry:
     """One tensor of the model's state dict.
 

@@ -85,3 +85,16 @@ def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     (tmp_path / "bundle.json").write_text(json.dumps({"format_version": 2}))
     with pytest.raises(ik.ModelError, match="Upgrade"):
         Bundle(tmp_path)
+
+
+def test_a_batch_norm_called_twice_keeps_its_statistics_in_a_bundle(tmp_path):
+    model = Forward(
+        lambda m, x: m.head(m.norm(x) * m.norm(x.exp())), norm=nn.BatchNorm1d(6), head=nn.Linear(6, 3)
+    )
+    bundle, optimizer = export(tmp_path, model), ik.Optimizer("sgd", lr=0.5)
+    with emulated(micro_batch_size=2).build(
+        bundle, rows(2), loss="cross_entropy", optimizer=optimizer
+    ) as session:
+        session.run(*rows(2))
+        eager_update(model, torch.optim.SGD(model.parameters(), lr=0.5), *rows(2))
+        assert_same_state(session.state_dict(), model.state_dict(), 1e-4)
