@@ -78,7 +78,10 @@ def prepare(strategy: IpuStrategy, intake: Intake, processes: int = 1) -> Prepar
     # With a mistyped pattern or a failed split the placement is not the one meant, and would only mislead.
     placed = not (resolved.auto_split or any(problem.kind == "config" for problem in graph.problems))
     stages, ipus = (len(stage_ipus(graph)), ipus_used(graph)) if placed and graph.nodes else (None, None)
-    graph.problems[:0] = config_problems(strategy, training=graph.training, stages=stages, ipus_used=ipus)
+    has_fp16 = None if graph.problems else any(type_.dtype == "float16" for type_ in graph.types.values())
+    graph.problems[:0] = config_problems(
+        strategy, training=graph.training, stages=stages, ipus_used=ipus, has_fp16=has_fp16
+    )
     graph.problems = list(dict.fromkeys(graph.problems))
     return prepared
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from ipu_kit.errors import CheckpointError, near_matches
+from ipu_kit.errors import CheckpointError, ConfigError, IpuKitWarning, near_matches
 from ipu_kit.graph.ir import Graph
 from ipu_kit.optim.state import listing
 from ipu_kit.runtime.arrays import to_numpy, to_torch
@@ -25,6 +26,19 @@ class Weights:
         }
         self._micro_batches = 0  # trained on by one replica since the counters were last brought up to date
         self._was_loaded = False
+        self._warn_of_idle_statistics()
+
+    def _warn_of_idle_statistics(self) -> None:
+        """torch updates a BatchNorm even if nothing reads its result. PopART drops it."""
+        counted = (name.rpartition(".")[0] for name, entry in self._graph.state.items() if entry.increment)
+        idle = [module for module in counted if f"{module}.running_mean" in self._on_host]
+        if idle:
+            warnings.warn(
+                f"The running statistics of {listing(map(repr, idle))} stay as they are: neither the loss nor "
+                "an output depends on the layer. Name its result in `outputs` to have them updated.",
+                IpuKitWarning,
+                stacklevel=2,
+            )
 
     def note_training(self, micro_batches: int) -> None:
         self._micro_batches += micro_batches
@@ -93,8 +107,12 @@ class Weights:
     def load(self, arrays: Mapping[str, np.ndarray]) -> None:
         parts = {}
         for name, array in arrays.items():
-            if name not in self._on_host:
+            if name in self._on_host:
+                continue
+            try:
                 parts.update(self._graph.state[name].layout.split(array))
+            except ConfigError as error:  # from quantisation
+                raise CheckpointError(f"Nothing was loaded, because of {name!r}. {error}") from None
         self._backend.write(parts)
         self._on_host = {name: arrays[name].astype(old.dtype) for name, old in self._on_host.items()}
         self._micro_batches, self._was_loaded = 0, True

@@ -21,10 +21,16 @@ class _Build:
     training: bool | None
     stages: int | None
     ipus_used: int | None
+    has_fp16: bool | None
 
 
 def config_problems(
-    strategy: IpuStrategy, *, training: bool | None, stages: int | None = None, ipus_used: int | None = None
+    strategy: IpuStrategy,
+    *,
+    training: bool | None,
+    stages: int | None = None,
+    ipus_used: int | None = None,
+    has_fp16: bool | None = None,
 ) -> list[Problem]:
     """Every broken rule. `stages` counts forward stages and `ipus_used` is the highest IPU in use, plus one.
 
@@ -34,7 +40,7 @@ def config_problems(
         strategy = strategy.copy()  # checks what was edited in place
     except ConfigError as error:
         return error.problems
-    build = _Build(training, stages, ipus_used)
+    build = _Build(training, stages, ipus_used, has_fp16)
     faults = [fault for rule in _RULES for fault in rule(strategy, build)]
     faults += popart_option_faults(strategy, training, _replica_size(strategy, build))
     return [Problem("config", message, fix) for message, fix in faults]
@@ -182,8 +188,8 @@ def _sharding(strategy: IpuStrategy, build: _Build) -> Iterator[tuple[str, str]]
 
 
 def _precision(strategy: IpuStrategy, build: _Build) -> Iterator[tuple[str, str]]:
-    has_fp16 = strategy.enable_fp16 or "fp16" in _scopes_with(strategy, "precision").values()
-    if strategy.loss_scaling == "auto" and not has_fp16 and build.training is not False:
+    # The model may bring fp16 of its own, so the options alone cannot tell.
+    if strategy.loss_scaling == "auto" and build.has_fp16 is False and build.training is not False:
         yield (
             "loss_scaling is 'auto', which watches fp16 gradients, but nothing is in fp16.",
             "Turn enable_fp16 on, or leave loss_scaling out.",

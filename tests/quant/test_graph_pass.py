@@ -133,3 +133,11 @@ def test_training_and_nan_are_refused():
     model.up.weight.data[0, 0] = float("nan")
     with pytest.raises(ik.ConfigError, match="holds NaN"):
         quantized.build(model, model.batch()[:1])
+
+
+def test_a_weight_without_a_scale_is_refused_on_loading():
+    model = mlp()
+    with strategy(scopes={"0": {"quantize": "int8"}}).build(model, (torch.randn(4, 128),)) as session:
+        state = {**model.state_dict(), "0.weight": torch.full((131, 128), torch.nan)}
+        with pytest.raises(ik.CheckpointError, match=r"'0\.weight'.*NaN"):
+            session.load_state_dict(state)

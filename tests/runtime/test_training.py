@@ -195,3 +195,25 @@ def test_a_loss_that_no_trained_weight_reaches_is_refused():
     model = Forward(lambda m, x: m.fc(x).detach(), fc=nn.Linear(6, 3))
     with pytest.raises(ik.ModelError, match="no weight that is trained"):
         emulated().build(model, rows(2), loss="cross_entropy", optimizer=ik.Optimizer("sgd"))
+
+
+def test_a_batch_norm_that_nothing_depends_on_is_warned_of():
+    model = Forward(
+        lambda m, x: {"logits": m.head(x), "extra": m.norm(x)}, head=nn.Linear(6, 3), norm=nn.BatchNorm1d(6)
+    )
+    arguments = {"loss": "cross_entropy", "optimizer": ik.Optimizer("sgd")}
+    with pytest.warns(ik.IpuKitWarning, match="running statistics of 'norm'"):
+        emulated().build(model, rows(4), **arguments).close()
+    with emulated().build(model, rows(4), outputs=["extra"], **arguments) as session:
+        session.run(*rows(4))
+        model(rows(4)[0])
+        torch.testing.assert_close(session.state_dict()["norm.running_mean"], model.norm.running_mean)
+
+
+def test_automatic_loss_scaling_accepts_fp16_that_the_model_brings():
+    arguments = {"loss": "cross_entropy", "optimizer": ik.Optimizer("sgd")}
+    x, y = rows(4)
+    strategy = emulated(loss_scaling="auto")
+    assert strategy.check(mlp().half(), (x.half(), y), **arguments) == []
+    (problem,) = strategy.check(mlp(), (x, y), **arguments)
+    assert "nothing is in fp16" in problem.message

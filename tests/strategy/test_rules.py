@@ -41,7 +41,7 @@ UNKNOWN = {"training": None}
         ({"mesh": [2], "scopes": {"a": {"shard": {"weight": [1]}}}}, UNKNOWN, "axis 1"),
         ({"mesh": [2]}, TRAIN_ON_ONE, "nothing is sharded"),
         ({"mesh": [2, 2], "num_ipus": 2}, UNKNOWN, "num_ipus to 4"),
-        ({"loss_scaling": "auto"}, TRAIN_ON_ONE, "enable_fp16"),
+        ({"loss_scaling": "auto"}, {**TRAIN_ON_ONE, "has_fp16": False}, "enable_fp16"),
         ({"scopes": {"a": {"quantize": "int8"}}}, TRAIN_ON_ONE, "for inference"),
         ({"auto_recomputation": "Pipeline"}, TRAIN_ON_ONE, "'Standard'"),
         ({"popart_options": {"accumulationFactor": 8}}, UNKNOWN, "set accumulation_factor"),
@@ -75,7 +75,8 @@ def test_a_broken_rule_gives_what_would_work(options, facts, text):
         ({"num_ipus": 4, "available_memory_proportion": [0.1] * 4}, {"training": True, "ipus_used": 3}),
         ({"replicated_graph_count": 3}, TRAIN_ON_ONE),
         ({"mesh": [2], "scopes": {"a": {"shard": {"weight": [0]}}}}, TRAIN_ON_ONE),
-        ({"loss_scaling": "auto", "scopes": {"a": {"precision": "fp16"}}}, TRAIN_ON_ONE),
+        ({"loss_scaling": "auto"}, {**TRAIN_ON_ONE, "has_fp16": True}),
+        ({"loss_scaling": "auto"}, UNKNOWN),
         ({"enable_engine_caching": True, "cache_path": "cache"}, UNKNOWN),
         ({"location_optimizer": {"on_chip": 0}, "partials_type_matmuls": "half"}, TRAIN_ON_ONE),
     ],
@@ -86,7 +87,7 @@ def test_consistent_options_pass(options, facts):
 
 def test_problems_come_together():
     strategy = IpuStrategy(enable_pipelining=True, loss_scaling="auto", constant_weights=True)
-    assert len(config_problems(strategy, **TRAIN_ON_TWO)) == 3
+    assert len(config_problems(strategy, **TRAIN_ON_TWO, has_fp16=False)) == 3
 
 
 def test_a_bad_edit_in_place_is_a_problem_and_not_an_error():
