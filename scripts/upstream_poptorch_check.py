@@ -41,8 +41,9 @@ def check_table(poptorch: Any, checkout: Path) -> str:
 
 
 def check_options(poptorch: Any, _: Path) -> str:
-    import ipu_kit as ik
     from support.poptorch_stand_in import cases
+
+    import ipu_kit as ik
 
     taken, refused, keys = 0, 0, set()
     for options in [*cases.OWN_OPTIONS, *(options for _, options in cases.passed_through())]:
@@ -61,8 +62,9 @@ def check_options(poptorch: Any, _: Path) -> str:
 
 
 def check_progress(poptorch: Any, _: Path) -> str:
-    import ipu_kit as ik
     from support.small_models import mlp, rows
+
+    import ipu_kit as ik
 
     heard = []
     options = ik.IpuStrategy(compilation_progress_logger=lambda *pair: heard.append(pair)).to_poptorch(False)
@@ -75,9 +77,10 @@ def check_progress(poptorch: Any, _: Path) -> str:
 
 
 def check_blocks(poptorch: Any, _: Path) -> str:
-    import ipu_kit as ik
     from support.poptorch_stand_in import cases, on_poptorch
     from support.small_models import rows
+
+    import ipu_kit as ik
 
     for name, (make, options, expected) in cases.PLACEMENTS.items():
         optimizer = ik.Optimizer("sgd")
@@ -88,9 +91,10 @@ def check_blocks(poptorch: Any, _: Path) -> str:
 
 
 def check_scope_settings(poptorch: Any, _: Path) -> str:
-    from ipu_kit.testing import assert_matches_torch
     from support.poptorch_stand_in import on_poptorch
     from support.small_models import mlp, rows
+
+    from ipu_kit.testing import assert_matches_torch
 
     scopes = {"blocks.*": {"recompute": True, "serialize": 2, "available_memory_proportion": 0.2}}
     assert_matches_torch(mlp(), rows(2), on_poptorch(scopes=scopes), loss="cross_entropy")
@@ -106,7 +110,6 @@ def check_scope_settings(poptorch: Any, _: Path) -> str:
 
 def check_sessions(poptorch: Any, _: Path) -> str:
     import torch
-
     from support.poptorch_stand_in import on_poptorch
     from support.small_models import assert_same_state, eager_update, mlp, rows
 

@@ -45,7 +45,7 @@ def captured_functions(interceptor: Interceptor) -> Iterator[None]:
 
 
 def _stock_apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-    return super(_SingleLevelFunction, function).apply(*args, **kwargs)  # type: ignore[misc]
+    return super(_SingleLevelFunction, function).apply(*args, **kwargs)
 
 
 def _forward(function: Any, *args: Any, **kwargs: Any) -> Any:

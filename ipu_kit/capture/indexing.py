@@ -36,7 +36,7 @@ def parse(index: Any, rank: int, varies: Callable[[Any], bool]) -> list[Any]:
 def _parse_item(item: Any, varies: Callable[[Any], bool]) -> list[Any]:
     if isinstance(item, (list, tuple, range, np.ndarray)):
         if len(item) and all(isinstance(part, Tensor) for part in item):
-            item = torch.stack(list(item))
+            item = torch.stack([torch.as_tensor(part) for part in item])
         else:
             item = torch.as_tensor(item, dtype=None if len(item) else torch.int64)
     if not isinstance(item, Tensor) or varies(item):
@@ -59,7 +59,9 @@ def is_basic(items: list[Any]) -> bool:
 def gather(tensor: Tensor, items: list[Any]) -> Tensor:
     """`tensor[items]`, for integer tensors among `items`."""
     tensor = tensor[tuple(_ALL if isinstance(item, Tensor) else item for item in items)]
-    kept = [item for item in items if not isinstance(item, (int, np.integer)) or isinstance(item, bool)]
+    kept: list[Any] = [
+        item for item in items if not isinstance(item, (int, np.integer)) or isinstance(item, bool)
+    ]
     for axis in reversed(range(len(kept))):
         if isinstance(kept[axis], Tensor) and kept[axis].dim() == 0:  # counts as an int
             tensor = _gather_axes(tensor, {axis: kept.pop(axis)})

@@ -140,7 +140,7 @@ class Interceptor(TorchFunctionMode):
             if find_rewrite(call.name, call.args, call.kwargs):
                 return self.recorder.compute(call)
             with self:
-                return _see_through(call.func)(*call.args, **call.kwargs)
+                return see_through(call.func)(*call.args, **call.kwargs)
         if call.name not in SHAPE_ONLY:
             for tensor in call.operands:
                 self._flow.memory(tensor).read = True
@@ -227,7 +227,7 @@ def _refuse_dead_ends(call: Call) -> None:
 
 
 @lru_cache(maxsize=None)
-def _see_through(func: Any) -> Callable[..., Any]:
+def see_through(func: Any) -> Callable[..., Any]:
     """A copy of a torch.nn.functional function that runs its body under a mode instead of handing itself over."""
     checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
     namespace = {**func.__globals__, **dict.fromkeys(checks, lambda *_: False)}

@@ -153,7 +153,7 @@ def _undo_compile(module: torch.nn.Module) -> None:
 @contextmanager
 def preserved(model: torch.nn.Module) -> Iterator[None]:
     """Undo what a block does to the attributes of a model's modules, and to the containers among them."""
-    tables = [vars(module) for module in model.modules()]
+    tables: list[Any] = [vars(module) for module in model.modules()]
     tables += [value for table in tables for value in table.values() if isinstance(value, _CONTAINERS)]
     saved = [(table, copy.copy(table)) for table in tables]
     try:

@@ -154,7 +154,8 @@ class ScopeTracker:
             if link.module_path is not None:
                 aliases = self._paths[id(self._modules[link.module_path])]
                 paths = (link.module_path, *(path for path in aliases if path not in visited))
-            scopes[link] = Scope(link.name, link.parent and scopes[link.parent], link.settings, paths)
+            parent = None if link.parent is None else scopes[link.parent]
+            scopes[link] = Scope(link.name, parent, link.settings, paths)
         return scopes
 
     def idle_paths(self) -> list[tuple[str, ...]]:

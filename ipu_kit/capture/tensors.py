@@ -60,7 +60,7 @@ class _WatchedParameter(torch.nn.Parameter):
     pass
 
 
-_WATCHED = (
+_WATCHED: dict[type, Any] = (
     {torch.Tensor: _WatchedTensor, torch.nn.Parameter: _WatchedParameter} if torch.__version__ < "2.2" else {}
 )
 

@@ -92,8 +92,9 @@ class _Input:
             ]
             if outside.size:
                 raise ModelError(
-                    f"The input {self.port.name!r} holds {outside[0]}, but {allowed.reader} takes only {allowed.lowest} to "
-                    f"{allowed.count - 1}. Check the data against the model's vocabulary or classes."
+                    f"The input {self.port.name!r} holds {outside[0]}, but {allowed.reader} takes only "
+                    f"{allowed.lowest} to {allowed.count - 1}. "
+                    "Check the data against the model's vocabulary or classes."
                 )
 
 

@@ -43,7 +43,7 @@ def transform(strategy: IpuStrategy, graph: Graph, pipelined: bool, *, typed: bo
         graph = quantize_weights(serialize_ops(graph))
     graph = number_stages(graph, pipelined=pipelined)
     if typed:
-        graph = set_precision(graph, _default_precision(strategy, graph))
+        graph = set_precision(graph, default_precision(strategy, graph))
         graph = guard_gradients(graph) if graph.training else graph
     return graph
 
@@ -62,7 +62,7 @@ def effective_scopes(strategy: IpuStrategy) -> dict[str, Any]:
     return {**strategy.scopes, LOSS_SCOPE: {"precision": "fp32", **strategy.scopes.get(LOSS_SCOPE, {})}}
 
 
-def _default_precision(strategy: IpuStrategy, graph: Graph) -> str | None:
+def default_precision(strategy: IpuStrategy, graph: Graph) -> str | None:
     """A model after `half()` is traced in fp32, and goes back to fp16 unless the strategy says otherwise."""
     dtypes = {entry.host_dtype for entry in graph.state.values() if entry.is_parameter}
     is_half_model = dtypes == {"float16"} and "enable_fp16" not in strategy.to_dict()

@@ -29,7 +29,7 @@ def cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Any:
     if input.dim() == 1:
-        settings = (weight, reduction, ignore_index, label_smoothing)
+        settings: tuple[Any, ...] = (weight, reduction, ignore_index, label_smoothing)
         return torch._C._nn.cross_entropy_loss(input.unsqueeze(0), target.unsqueeze(0), *settings).squeeze(0)
     if not label_smoothing and not target.is_floating_point():
         return NotImplemented

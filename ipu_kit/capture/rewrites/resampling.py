@@ -171,7 +171,8 @@ def interpolate(
     for axis, amount in enumerate(given if isinstance(given, Sequence) else [given] * rank):
         length = input.shape[2 + axis]
         identity = torch.eye(length).reshape(length, 1, *[1] * (rank - 1), length)
-        target = {name: [*[1] * (rank - 1), amount.item() if isinstance(amount, Tensor) else amount]}
+        amount = amount.item() if isinstance(amount, Tensor) else amount
+        target: dict[str, Any] = {name: [*[1] * (rank - 1), amount]}
         weights = functional.interpolate(identity, mode=mode, **target, **options)
         input = _resample(input, 2 + axis, weights.reshape(length, -1))
     return input

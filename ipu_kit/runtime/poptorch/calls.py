@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ipu_kit.capture.call import Call, name_of
-from ipu_kit.capture.interceptor import _see_through
+from ipu_kit.capture.interceptor import see_through
 from ipu_kit.capture.tensors import map_tensors
 from ipu_kit.runtime.poptorch.following import Follower
 
@@ -45,7 +45,7 @@ class Calls(TorchFunctionMode):
         call = Call(func, name_of(func), *map_tensors(self._operand, (tuple(args), kwargs or {})))
         if call.name == "multi_head_attention_forward":
             with self:
-                return _see_through(func)(*call.args, **call.kwargs)
+                return see_through(func)(*call.args, **call.kwargs)
         if call.name in _DROPOUTS and not self._dropout:
             call = _without_dropout(call)
         result = self._serialized(call) if self._serializes(call) else self._planned(call.name, call.run())

@@ -12,7 +12,7 @@ from ipu_kit.graph.scope_settings import LOSS_SCOPE, ScopeTable
 from ipu_kit.graph.stages import ipus_used
 from ipu_kit.optim.binding import BoundOptimizer
 from ipu_kit.optim.settings import StateSettings
-from ipu_kit.runtime.passes import _default_precision, place
+from ipu_kit.runtime.passes import default_precision, place
 from ipu_kit.runtime.poptorch.native import USE_POPART, option_problems
 from ipu_kit.runtime.poptorch.optimizer import optimizer_problems
 from ipu_kit.strategy.rules import ipus_per_replica
@@ -31,7 +31,7 @@ def poptorch_problems(strategy: IpuStrategy, graph: Graph, optimizer: BoundOptim
         strategy.auto_recomputation not in (None, "NoRecompute")
         or any(table.own(scope).get("recompute") for scope in graph.scopes)
     )
-    precision = _default_precision(strategy, graph) or "fp32"
+    precision = default_precision(strategy, graph) or "fp32"
     problems = option_problems(strategy, training=graph.training)
     if optimizer is not None:
         problems += optimizer_problems(optimizer.spec, StateSettings.from_strategy(strategy))

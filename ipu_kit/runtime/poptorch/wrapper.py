@@ -22,7 +22,7 @@ from ipu_kit.graph.losses import LOSS_OUTPUT
 from ipu_kit.graph.onnx_import import safe_name
 from ipu_kit.graph.scope_settings import LOSS_SCOPE
 from ipu_kit.runtime.intake import Request
-from ipu_kit.runtime.passes import _default_precision, effective_scopes, place
+from ipu_kit.runtime.passes import default_precision, effective_scopes, place
 from ipu_kit.runtime.poptorch.calls import Calls
 from ipu_kit.runtime.poptorch.following import Follower, Script
 from ipu_kit.runtime.poptorch.losses import NAMED_LOSSES
@@ -63,7 +63,7 @@ class Forward:
         has_loss = request.loss is not None
         self._example = read_example(request.inputs, request.model, has_loss=has_loss, target=request.target)
         self._state = ModelState(request.model, prepared.optimizer.trained if prepared.optimizer else ())
-        precision = _default_precision(strategy, prepared.lowered) or "fp32"
+        precision = default_precision(strategy, prepared.lowered) or "fp32"
         self.script = Script(place(strategy, prepared.lowered), effective_scopes(strategy), precision)
         self.names = {safe_name(slot.name): slot.name for slot in self._state.slots}  # by the graph's
 
