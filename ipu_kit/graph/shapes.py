@@ -254,6 +254,11 @@ def _lstm(x: Operands) -> list[TensorType]:
     return [x.shaped((steps, *state) if x.attrs.get("output_full_sequence", 1) else state), x.shaped(state)]
 
 
+def _init(x: Operands) -> TensorType:
+    code = getattr(onnx.TensorProto, spec.data_type_name(x.attrs["data_type"]), onnx.TensorProto.UNDEFINED)
+    return TensorType(from_code(code), tuple(x.attrs["shape"]))
+
+
 def _ctc(x: Operands) -> list[TensorType]:
     dtype = from_code(x.attrs["outDataType"]) if x.attrs.get("outDataType") else x[0].dtype
     return [TensorType(dtype, _loss(x, x[0].shape[1:2]).shape), TensorType(dtype, x[0].shape)]
@@ -304,7 +309,7 @@ _GRAPHCORE_RULES: dict[str, _Rule] = {
     "DynamicSlice": _dynamic_slice,
     "GroupNormalization": _group_norm,
     "GroupedGather": _grouped_gather,
-    "Init": lambda x: TensorType(from_code(x.attrs["data_type"]), tuple(x.attrs["shape"])),
+    "Init": _init,
     "LSTM": _lstm,
     "Nll": _nll,
     "ReduceMedian": lambda x: _with_indices(_reduce(x)),

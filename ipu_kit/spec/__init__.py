@@ -41,3 +41,9 @@ def reserved_prefixes() -> tuple[str, ...]:
     """Strings that PopART keeps for the names of its own tensors."""
     functions = popart_api()["functions"]
     return tuple(entry["returns"] for name, entry in functions.items() if name.startswith("reserved"))
+
+
+def data_type_name(number: int) -> str:
+    """The name of a `popart.DataType`. ONNX has the same names under other numbers."""
+    names = {value: name for name, value in popart_api()["enums"]["DataType"].items()}
+    return names.get(number, "UNDEFINED")

@@ -159,6 +159,19 @@ def test_half_weights_of_a_builder():
     np.testing.assert_array_equal(capture(builder).weights["w"].value, value)
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("FLOAT", "float32"), ("FLOAT16", "float16"), ("INT32", "int32")]
+)
+def test_init_takes_popart_s_type_numbers(name, dtype):
+    builder = emulator.Builder()
+    zeros = builder.aiGraphcore.init([2], getattr(emulator.DataType, name), emulator.InitType.Zero)
+    builder.addOutputTensor(total := builder.aiOnnx.add([builder.addInputTensor(name, [2]), zeros]))
+    assert builder.getTensorDtypeString(zeros) == dtype
+    with ik.IpuStrategy(device="emulator").build(builder) as session:
+        result = session.run(np.array([3, 4], dtype))[total]
+    assert (result.tolist(), result.dtype) == ([3, 4], dtype)
+
+
 def test_names_that_popart_reserves():
     inputs = {"Gradient___x": X}
     model = make_model(

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import numpy as np
+from onnx import TensorProto
 
+from ipu_kit import spec
 from ipu_kit.emulator.engine.carriers import borrow
 from ipu_kit.emulator.engine.definition import Call, Kernel, graphcore_op, onnx_op
 from ipu_kit.emulator.engine.model import TensorType
@@ -34,4 +36,5 @@ def shape_of(call: Call) -> Kernel:
 
 @graphcore_op("Init")
 def init(call: Call) -> Kernel:
-    return _giving(np.zeros(call.attribute("shape"), read_dtype(call.attribute("data_type"))))
+    code = getattr(TensorProto, spec.data_type_name(call.attribute("data_type")), TensorProto.UNDEFINED)
+    return _giving(np.zeros(call.attribute("shape"), read_dtype(code)))
