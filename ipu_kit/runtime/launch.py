@@ -29,9 +29,6 @@ class Launch:
         """Every rank's `value`, in rank order. All ranks must call this."""
         return [value]
 
-    def barrier(self) -> None:
-        self.all_gather(None)
-
     def on_first_rank(self, action: Callable[[], None]) -> None:
         """Run `action` on rank 0 while the others wait. If it fails, all fail."""
         failure = None

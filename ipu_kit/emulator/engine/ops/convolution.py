@@ -57,7 +57,7 @@ def convolution(call: Call) -> Kernel:
     _check_bias(call, weight.shape[0])
     function, pads = _CONVOLUTIONS[x.rank - 2], None if window.symmetric else window.pads
     settings = (window.strides, window.before if window.symmetric else 0, window.dilations, groups)
-    steps = (..., *(slice(None, None, stride) for stride in window.strides))
+    steps = tuple(slice(None, None, stride) for stride in (1, 1, *window.strides))
 
     def run(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return function(channels_last(functional.pad(x, pads) if pads else x), weight, bias, *settings)
