@@ -61,6 +61,7 @@ class BoundOptimizer:
             raise ConfigError(
                 "The optimizer has nothing to train: none of its parameters requires a gradient."
             )
+        self.requested = self.trained  # before `restrict`
         warn_of_differences_from_torch(self.spec)
         self._watched = [p for p in self._parameters.values() if p is not None]
         self._structure = self._read_structure()

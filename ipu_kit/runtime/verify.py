@@ -82,7 +82,8 @@ def verify(
 
     step = probe.step
     example = example.micro_batch(step.rows) if step.batched else example
-    trained = prepared.optimizer.trained if prepared.optimizer else ()
+    # Also the weights that the graph gives no gradient: torch may give them one.
+    trained = prepared.optimizer.requested if prepared.optimizer else ()
     reference = run_eager(request, _split(example, step.micro_batches), trained)
     tolerance = _Tolerance(_default_tolerance(probe.graph) if rtol is None else rtol, atol)
     outputs, gradients = _run(probe, request, example)
@@ -229,7 +230,10 @@ def _differs(excess: float, tolerance: _Tolerance) -> str:
 def _fix(graph: Graph) -> str:
     if _default_tolerance(graph) > _FP32_TOLERANCE:
         return "Give this scope `precision: fp32` and no `quantize`."
-    return "Look for state that changes between calls, or for values that pass through Python or NumPy."
+    return (
+        "Look for state that changes between calls, values that pass through Python or NumPy, "
+        "or integers beyond 32 bits."
+    )
 
 
 def _array(tensor: torch.Tensor) -> np.ndarray:

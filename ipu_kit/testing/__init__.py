@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ipu_kit.errors import raise_problems
+from ipu_kit.errors import ConfigError, raise_problems
 
 if TYPE_CHECKING:
     from ipu_kit.strategy import IpuStrategy
@@ -42,6 +42,11 @@ def assert_matches_torch(
     from ipu_kit.runtime.verify import verify
     from ipu_kit.strategy import IpuStrategy
 
+    if strategy is not None and not isinstance(strategy, IpuStrategy):
+        raise ConfigError(
+            f"The third argument must be an IpuStrategy, not {type(strategy).__name__}. "
+            "Call assert_matches_torch(model, inputs, strategy)."
+        )
     strategy = IpuStrategy(device="emulator") if strategy is None else strategy.copy()
     optimizer = Optimizer("sgd") if optimizer is None and loss is not None else optimizer
     request = Request(model, inputs, loss, target, optimizer, outputs)

@@ -78,3 +78,18 @@ def test_the_fixture_follows_the_command_line(tmp_path):
         command = [sys.executable, "-m", "pytest", "-s", "test_user.py", *options]
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
         assert f"DEVICE {expected} 2 None" in result.stdout
+
+
+def test_verify_notices_a_weight_that_gets_no_gradient_at_all():
+    def forward(m, x):
+        hidden = m.first(x)
+        return m.second(hidden.detach() if torch.jit.is_tracing() else hidden)
+
+    model = Forward(forward, first=nn.Linear(6, 6), second=nn.Linear(6, 3))
+    with pytest.raises(AssertionError, match=r"The gradient of 'first\."):
+        assert_matches_torch(model, rows(4), loss="cross_entropy")
+
+
+def test_swapped_arguments_are_named():
+    with pytest.raises(ik.ConfigError, match="must be an IpuStrategy, not tuple"):
+        assert_matches_torch(mlp(), emulated(), rows(4))
