@@ -1,7 +1,8 @@
-"""Converts the graph, or some of its scopes, to fp16 without losing constants that fp16 cannot hold."""
+"""Converts the graph, or some of its scopes, to fp16 without losing values that fp16 cannot hold."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -28,6 +29,7 @@ _REDUCTIONS = frozenset({"ReduceL2", "ReduceMean", "ReduceSum", "ReduceSumSquare
 _KEEP_WIDTH = (
     _MASKING | _BOUNDS | {"Div", "Log", "Mul", "Neg", "Pow", "Reciprocal", "Scale", "Softmax", "Sqrt"}
 )
+_MAKES_ANGLES = _VIEWS | {"Add", "Cast", "Div", "Exp", "Mul", "Neg", "Pow", "Reciprocal", "Scale", "Sub"}
 _DTYPE_ATTRIBUTES = {
     "Cast": "to",
     **{f"Random{kind}": "dtype" for kind in ("Normal", "Uniform", "NormalLike", "UniformLike")},
@@ -60,7 +62,7 @@ def _magnitude(value: np.ndarray) -> float:
 
 
 def _needing_fp32(graph: Graph, half_nodes: set[Node]) -> set[Node]:
-    producers = graph.producers()
+    producers, consumers = graph.producers(), graph.consumers()
     magnitudes = {
         name: _magnitude(value) for name, value in graph.constants.items() if value.dtype.kind == "f"
     }
@@ -74,18 +76,50 @@ def _needing_fp32(graph: Graph, half_nodes: set[Node]) -> set[Node]:
         )
         if any(0 < size < _SMALLEST_NORMAL_HALF for size in sizes):
             wide.update([node, *_sum_of_squares_before(node, producers)])
+        elif node.op in _REDUCTIONS and inputs and _outgrows_its_terms(graph, node, producers, consumers):
+            wide.update([node, *_powers_before(node, producers)])
         elif overflows or (node.op in _KEEP_WIDTH and any(producers.get(name) in wide for name in inputs)):
             wide.add(node)
-    return wide & half_nodes
+    return (wide | _making_angles(graph, half_nodes)) & half_nodes
 
 
 def _sum_of_squares_before(node: Node, producers: dict[str, Node]) -> list[Node]:
-    """The variance to which `node` adds an epsilon. Its squares overflow long before its inputs do."""
+    """The variance to which `node` adds an epsilon."""
     reductions = [
         producers[name] for name in node.inputs if name in producers and producers[name].op in _REDUCTIONS
     ]
     terms = [producers[reduction.inputs[0]] for reduction in reductions if reduction.inputs[0] in producers]
     return reductions + [term for term in terms if term.op in ("Mul", "Pow")]
+
+
+def _powers_before(reduction: Node, producers: dict[str, Node]) -> list[Node]:
+    term = producers.get(reduction.inputs[0])
+    is_power = term is not None and (term.op == "Pow" or (term.op == "Mul" and len(set(term.inputs)) == 1))
+    return [term] if term is not None and is_power else []
+
+
+def _outgrows_its_terms(
+    graph: Graph, reduction: Node, producers: dict[str, Node], consumers: Mapping[str, list[Node]]
+) -> bool:
+    """Whether it is a sum on the way to a norm or a mean, which overflows long before they would."""
+    if reduction.op == "ReduceSumSquare" or _powers_before(reduction, producers):
+        return True
+    (total,) = reduction.outputs
+    is_divided = any(reader.op == "Div" and reader.inputs[0] == total for reader in consumers[total])
+    return reduction.op == "ReduceSum" and (is_divided or graph.types[total].size == 1)
+
+
+def _making_angles(graph: Graph, half_nodes: set[Node]) -> set[Node]:
+    """Sines, cosines and the arithmetic before them. Near 1,000, fp16's steps are half a radian."""
+    nodes: set[Node] = set()
+    angles: set[str] = set()
+    for node in (node for node in reversed(graph.nodes) if node in half_nodes):
+        is_outer_product = node.op == "MatMul" and graph.types[node.inputs[0]].shape[-1] == 1
+        feeds_an_angle = not angles.isdisjoint(node.outputs)
+        if node.op in ("Sin", "Cos") or (feeds_an_angle and (node.op in _MAKES_ANGLES or is_outer_product)):
+            nodes.add(node)
+            angles.update(node.inputs)
+    return nodes
 
 
 def _may_saturate(graph: Graph, node: Node, size: float, producers: dict[str, Node]) -> bool:

@@ -131,3 +131,39 @@ def test_the_first_infinity_is_reported_with_its_scope():
     model.embed.weight.data.fill_(100)
     with pytest.raises(ik.ModelError, match=r"embed.*(Gemm|MatMul).*forward|forward.*embed"):
         in_half(model, torch.full((2, 6), 1000.0), enable_floating_point_checks=True)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        nn.functional.normalize,
+        lambda x: nn.functional.normalize(x * 1e-6),
+        lambda x: nn.functional.cosine_similarity(x, x + 100),
+        lambda x: x.norm(dim=1),
+        lambda x: x.norm(3, dim=1),
+        lambda x: x.std(1),
+        lambda x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-4),
+        lambda x: (x.abs() * 10).sum(1) / (x > 0).sum(1),
+    ],
+)
+def test_norms_and_means_survive_sums_that_fp16_cannot_hold(function):
+    x = torch.randn(2, 768, generator=torch.Generator().manual_seed(0)) * 100
+    expected = function(x)
+    result = in_half(Forward(lambda m, x: function(x)), x)
+    torch.testing.assert_close(result, expected, atol=2e-3 * expected.abs().max(), rtol=0)
+
+
+@pytest.mark.parametrize("settings", [{"label_smoothing": 0.1}, {"weight": torch.ones(200)}])
+def test_a_mean_loss_over_many_tokens_is_finite(settings):
+    torch.manual_seed(0)
+    scores, labels = torch.randn(16384, 200), torch.randint(200, (16384,))
+    model = Forward(lambda m, scores, labels: nn.functional.cross_entropy(scores, labels, **settings))
+    torch.testing.assert_close(in_half(model, scores, labels), model(scores, labels), atol=0, rtol=2e-3)
+
+
+@pytest.mark.parametrize("product", [torch.mul, torch.matmul])
+def test_angles_of_late_positions_keep_their_phase(product):
+    frequencies = torch.exp(-0.3 * torch.arange(8.0)).unsqueeze(0)
+    model = Forward(lambda m, steps: product(steps.float().unsqueeze(1), frequencies).sin())
+    steps = torch.tensor([999, 4001])
+    torch.testing.assert_close(in_half(model, steps), model(steps), atol=2e-3, rtol=0)
