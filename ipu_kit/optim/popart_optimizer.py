@@ -27,6 +27,7 @@ def describe_for_popart(
     settings = settings.merged_with(spec)
     _refuse_sharded_lamb(spec, tensors)
     _warn_of_unused_settings(spec, settings)
+    _warn_of_half_squares(spec, settings)
     # The largest group supplies the defaults, so that the fewest tensors need values of their own.
     largest, *others = sorted(spec.active_groups(), key=lambda group: -len(group.names)) or spec.groups[:1]
     rule = spec.rule
@@ -184,3 +185,12 @@ def _warn_of_unused_settings(spec: OptimizerSpec, settings: StateSettings) -> No
     types = (settings.accl2_type, settings.accl1_type or "FLOAT")
     if rule.popart_class == "Adaptive" and has_second and types[0] not in (None, types[1]):
         spec.warn_once(f"PopART ignores accl2_type under {spec.algorithm}: that state takes accl1_type.")
+
+
+def _warn_of_half_squares(spec: OptimizerSpec, settings: StateSettings) -> None:
+    setting = {"Adam": "accl2_type", "Adaptive": "accl1_type"}.get(spec.rule.popart_class)
+    if setting and getattr(settings, setting) == "FLOAT16" and spec.algorithm != "adamax":
+        spec.warn_once(
+            f"{setting} keeps {spec.algorithm}'s squared gradients in fp16, where small ones become zero. The "
+            "update is then divided by eps alone, and training may diverge. Unset it, or raise eps."
+        )

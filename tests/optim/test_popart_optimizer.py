@@ -73,6 +73,8 @@ def test_refusals(optimizer, settings, message):
         (ik.Optimizer("adamax"), {"use_no_bias_optimizer": True}, "no effect on adamax"),
         (ik.Optimizer("adam"), {"max_weight_norm": 5}, "no effect on adam"),
         (ik.Optimizer("adadelta"), {"accl2_type": "FLOAT16"}, "ignores accl2_type"),
+        (ik.Optimizer("adamw"), {"accl2_type": "FLOAT16"}, "squared gradients in fp16"),
+        (ik.Optimizer("rmsprop"), {"accl1_type": "FLOAT16"}, "squared gradients in fp16"),
     ],
 )
 def test_warnings_come_once_however_often_the_rate_changes(optimizer, settings, message):
