@@ -83,7 +83,11 @@ def _stage_conflicts(graph: Graph, sharding: Sharding) -> list[Problem]:
             "Sharded weights cannot be pipelined with `chunk_id`: the shards' results return to the first "
             "shard's IPU, and within a chunk data only moves to higher IPUs."
         )
-        return [split[0].problem("config", message, "Drop `chunk_id`, or turn pipelining off.")]
+        return [
+            split[0].problem(
+                "config", message, "Drop `chunk_id` and `chunks_per_ipu`, or turn pipelining off."
+            )
+        ]
     first_in_stage = {node.placement.stage: node for node in reversed(split)}
     return [
         node.problem(

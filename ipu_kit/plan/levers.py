@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,13 +10,15 @@ from typing import Any
 
 from ipu_kit.graph import memory_proportion
 from ipu_kit.graph.ir import Graph, Node
-from ipu_kit.graph.relayout import weight_behind
+from ipu_kit.graph.relayout import state_name, weight_behind
 from ipu_kit.plan.hardware import DEFAULT_MEMORY_PROPORTION
 from ipu_kit.plan.operators import PRODUCTS
 from ipu_kit.plan.setup import Setup
 
 _LOW_PROPORTION = 0.15
 _SERIAL_FACTOR = 4
+_TRAINING_BYTES = 12  # for each element: a gradient and Adam's two moments
+_SHARD_SHARE = 0.5  # of an IPU's memory, that one shard may take
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ def levers(graph: Graph, setup: Setup, rows: int, ipu: int) -> Iterator[Lever]:
         yield Lever(description, options, row_share=rows // 2 / rows)
     yield from _training_levers(graph, setup) if setup.training else _inference_levers(graph, setup)
     yield from _scratch_levers(graph, setup, ipu)
+    yield from _sharding_levers(graph, setup)
 
 
 def _training_levers(graph: Graph, setup: Setup) -> Iterator[Lever]:
@@ -80,6 +84,31 @@ def _scratch_levers(graph: Graph, setup: Setup, ipu: int) -> Iterator[Lever]:
             f"Run the largest layer in slices: `serialize: {_SERIAL_FACTOR}` on {' and '.join(scopes)}"
         )
         yield Lever(description, _with_setting(setup, *scopes, serialize=_SERIAL_FACTOR), True)
+
+
+def _sharding_levers(graph: Graph, setup: Setup) -> Iterator[Lever]:
+    """For a weight so large that no cut between layers can help."""
+    whole = [name for name, weight in graph.weights.items() if weight.trainable or not setup.training]
+    if setup.strategy.mesh or not whole:
+        return
+    tensor = max(whole, key=lambda name: graph.types[name].size)
+    type_, name = graph.types[tensor], state_name(graph, tensor)
+    held = type_.size * (type_.dtype.itemsize + setup.training * _TRAINING_BYTES)
+    shards = 2 ** math.ceil(math.log2(max(1, held / (setup.target.capacity * _SHARD_SHARE))))
+    scope, _, parameter = name.rpartition(".")
+    if shards > 1 and scope:
+        shape = graph.state[name].shape
+        mapping = [0 if axis == shape.index(max(shape)) else -1 for axis in range(len(shape))]
+        description = (
+            f"Spread the largest weight over IPUs: `mesh: [{shards}]`, "
+            f"and `shard: {{{parameter}: {mapping}}}` on {scope}"
+        )
+        options = {
+            "mesh": [shards],
+            "num_ipus": None,
+            **_with_setting(setup, scope, shard={parameter: mapping}),
+        }
+        yield Lever(description, options, True)
 
 
 def _with_setting(setup: Setup, *patterns: str, **setting: Any) -> dict[str, Any]:

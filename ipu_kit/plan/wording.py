@@ -66,7 +66,7 @@ def saving_note(plan: Plan) -> str:
 
 def fewest_note(plan: Plan) -> str:
     if plan.fewest_ipus is None:
-        return "More IPUs alone are unlikely to do."
+        return "Cutting between layers alone is unlikely to do, on any number of IPUs."
     return f"Fewest IPUs likely to do: {plan.fewest_ipus} for each replica."
 
 

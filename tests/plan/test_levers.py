@@ -7,6 +7,7 @@ from support.plans import build_training, chain, labelled, meta_chain, plan_trai
 from support.small_models import attributes, emulated
 from torch import nn
 
+import ipu_kit as ik
 from ipu_kit import emulator as popart
 
 WIDTHS, ELEMENTS = (128, 128, 4), 128 * 128 + 128 * 4
@@ -147,3 +148,14 @@ def test_what_is_already_done_is_not_advised():
     plan = plan_training(meta_chain(*[8192] * 5), labelled(8, 8192), **options)
     assert plan.changes
     assert not any(word in each.description for each in plan.changes for word in ("recompute", "enable_fp16"))
+
+
+def test_a_weight_that_outgrows_an_ipu_is_offered_shards():
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Embedding(100_000, 1024), nn.Linear(1024, 4))
+    inputs = (torch.zeros(2, 8, dtype=torch.long),) * 2
+    arguments = {"loss": "cross_entropy", "optimizer": ik.Optimizer("adamw")}
+    plan = emulated().plan(model, inputs, **arguments)
+    change = plan.changes[0]
+    assert (plan.verdict, change.options["mesh"], change.verdict) == ("too_large", [4], "likely_fits")
+    assert emulated().copy(**change.options).plan(model, inputs, **arguments).verdict == "likely_fits"
