@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ipu_kit.capture.dataflow import Dataflow
 from ipu_kit.capture.findings import STATE_FIX
+from ipu_kit.capture.module_checks import preserved_generators
 from ipu_kit.capture.outputs import named_outputs
 from ipu_kit.capture.patching import patched
 from ipu_kit.capture.sites import forward_line, source_line
@@ -76,8 +77,8 @@ class CarriedState:
         try:
             with self._flow, torch.no_grad():  # the former keeps it from writing to the model
                 for _ in range(2):
-                    torch.default_generator.manual_seed(0)
-                    results.append([tensor.clone() for tensor in named_outputs(forward()).values()])
+                    with preserved_generators():
+                        results.append([tensor.clone() for tensor in named_outputs(forward()).values()])
         except Exception:
             # A first call that fails outside the trace, on a half or meta model, proves nothing.
             return self._suspects if results else []

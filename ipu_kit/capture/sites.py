@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from types import FrameType
 from typing import Any
 
@@ -34,6 +35,12 @@ def model_frames() -> Iterator[FrameType]:
 
 def is_torch_file(filename: str) -> bool:
     return filename.startswith(_TORCH)
+
+
+def is_library_file(filename: str) -> bool:
+    return is_torch_file(filename) or not {"site-packages", "dist-packages"}.isdisjoint(
+        PurePath(filename).parts
+    )
 
 
 def is_model_file(filename: str) -> bool:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import ast
 import linecache
 from functools import lru_cache
-from pathlib import PurePath
 
-from ipu_kit.capture.sites import is_torch_file, model_frames
+from ipu_kit.capture.sites import is_library_file, model_frames
 
 # Functions that only raise if their argument is false.
 _ASSERTIONS = frozenset(
@@ -26,7 +25,7 @@ _NOTICES = frozenset(["warn", "warning", "warning_once", "warning_advice", "info
 def general_path_answer() -> bool | None:
     """What to tell a library that asks about a value only to pick a faster equivalent; else None."""
     frame = next(model_frames(), None)
-    if frame is None or not _is_library(frame.f_code.co_filename):
+    if frame is None or not is_library_file(frame.f_code.co_filename):
         return None
     return _GENERAL_PATH.get(frame.f_code.co_name)
 
@@ -35,17 +34,11 @@ def only_validates() -> bool:
     """Whether a library is reading the value merely to raise or to warn."""
     for frame in model_frames():
         code = frame.f_code
-        if not _is_library(code.co_filename):
+        if not is_library_file(code.co_filename):
             return False
         if code.co_name in _ASSERTIONS or frame.f_lineno in _validation_lines(code.co_filename):
             return True
     return False
-
-
-def _is_library(filename: str) -> bool:
-    return is_torch_file(filename) or not {"site-packages", "dist-packages"}.isdisjoint(
-        PurePath(filename).parts
-    )
 
 
 @lru_cache(maxsize=64)

@@ -26,6 +26,8 @@ class Writes:
 
     def in_place(self, call: Call) -> Any:
         target = call.args[0] if call.args else call.operands[0]
+        if self._changes_nothing(call):
+            return target
         changes_values = call.name not in in_place.METADATA_WRITES
         if changes_values and not all(map(self._may_write, tensors_in(target))):
             return target
@@ -91,6 +93,13 @@ class Writes:
             return
         with torch.no_grad():
             self._assign(tensor, new)
+
+    def _changes_nothing(self, call: Call) -> bool:
+        """Whether it copies to a constant the values that it has, as rotary embeddings refresh their tables."""
+        if call.name != "copy_" or len(call.operands) != 2 or self._flow.varies(call.operands):
+            return False
+        target, source = call.operands
+        return target.dtype == source.dtype and torch.equal(target, source)
 
     def _scatter(self, tensor: Tensor, items: list[Any], values: Tensor, accumulate: bool = False) -> Tensor:
         with self._intercepting:

@@ -201,3 +201,25 @@ def test_failure_on_the_example_says_why_and_keeps_earlier_problems():
 def test_unusable_loss_or_model(model, loss, words):
     with pytest.raises(ik.ModelError, match=words):
         emulated().build(model, (torch.randn(4, 6), torch.randn(4, 6)), loss=loss)
+
+
+def test_a_table_refreshed_with_its_own_values_is_no_lost_update():
+    def forward(m, x, factor):
+        m.table.copy_(torch.arange(4.0) * factor)
+        return x * m.table
+
+    model, x = Forward(forward), torch.randn(2, 4)
+    model.register_buffer("table", torch.arange(4.0), persistent=False)
+    with emulated().build(model, (x, 1)) as session:
+        torch.testing.assert_close(session.run(x)["output"], x * torch.arange(4.0))
+    (problem,) = emulated().check(model, (x, 2))
+    assert "writes to 'table'" in problem.message
+
+
+def test_a_python_draw_does_not_put_a_harmless_attribute_under_suspicion():
+    def forward(m, x):
+        m.warmed_up = True
+        return x * random.random()
+
+    (problem,) = emulated().check(Forward(forward), (torch.randn(2, 4),))
+    assert "warmed_up" not in problem.message

@@ -44,6 +44,11 @@ GROUPS = {
         "bounds": lambda x: F.hardtanh(x.round() + x - x.detach()) + F.threshold(x, 0.2, -3.0),
         "binary": lambda x: torch.logaddexp(x[0], x[1]) + torch.hypot(x[0], x[1]) + torch.atan2(x[0], x[1]),
         "bits": lambda x: [(n >> 1, n << 2, n & 5, n | 2, ~n, (n > 0) ^ (n < 3)) for n in [(x * 9).long()]],
+        "log1p": lambda x: (x.abs() * 1e-7).log1p() * 1e7,
+        "fake quantisation": lambda x: (
+            torch.fake_quantize_per_tensor_affine(x, 0.1, 2, -8, 7),
+            torch.fake_quantize_per_channel_affine(x, WEIGHTS / 9, torch.arange(5).int(), 3, 0, 15),
+        ),
         "where": lambda x: x.where(x > 0, x * 3),
         "specials": lambda x: (
             x.detach().log().nan_to_num(1.0),

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ipu_kit.capture.rewrites.table import REWRITES, OnnxOp, rewrites
+from ipu_kit.capture.rewrites.table import REWRITES, OnnxOp, along, rewrites
 from ipu_kit.spec import GRAPHCORE_DOMAIN
 
 _ONNX_NAMES = {
@@ -20,6 +20,7 @@ _ONNX_NAMES = {
     "acosh": "Acosh",
     "atanh": "Atanh",
     "sgn": "Sign",
+    "log1p": "Log1p",
 }
 REWRITES.update({name: lambda input, op=op: OnnxOp(op, [input]) for name, op in _ONNX_NAMES.items()})
 
@@ -166,6 +167,23 @@ def round_to_decimals(input: Tensor, decimals: int | None = None) -> Any:
     if decimals is None or not input.is_floating_point():
         return NotImplemented if input.is_floating_point() else input
     return (input * 10.0**decimals).round() / 10.0**decimals
+
+
+@rewrites("fake_quantize_per_tensor_affine")
+def fake_quantize(input: Tensor, scale: Any, zero_point: Any, quant_min: int, quant_max: int) -> Tensor:
+    """Within the range the gradient goes straight through. The exporter's integers would stop it."""
+    scale, zero_point = (_like(value, input).detach() for value in (scale, zero_point))
+    level = (input.detach() * scale.reciprocal()).round() + zero_point
+    through = (input - input.detach()).masked_fill((level < quant_min) | (level > quant_max), 0)
+    return (level.clamp(quant_min, quant_max) - zero_point) * scale + through
+
+
+@rewrites("fake_quantize_per_channel_affine")
+def fake_quantize_channels(
+    input: Tensor, scale: Tensor, zero_point: Tensor, axis: int, quant_min: int, quant_max: int
+) -> Tensor:
+    shape = along(input, axis)
+    return fake_quantize(input, scale.reshape(shape), zero_point.reshape(shape), quant_min, quant_max)
 
 
 @rewrites("sinc")
