@@ -189,7 +189,8 @@ def _warn_of_unused_settings(spec: OptimizerSpec, settings: StateSettings) -> No
 
 def _warn_of_half_squares(spec: OptimizerSpec, settings: StateSettings) -> None:
     setting = {"Adam": "accl2_type", "Adaptive": "accl1_type"}.get(spec.rule.popart_class)
-    if setting and getattr(settings, setting) == "FLOAT16" and spec.algorithm != "adamax":
+    is_spared = spec.algorithm in ("adamax", "adadelta")  # One keeps no squares; the other adds eps to them.
+    if setting and getattr(settings, setting) == "FLOAT16" and not is_spared:
         spec.warn_once(
             f"{setting} keeps {spec.algorithm}'s squared gradients in fp16, where small ones become zero. The "
             "update is then divided by eps alone, and training may diverge. Unset it, or raise eps."
