@@ -29,6 +29,7 @@ WEIGHTS, OPTIMIZER, META = FILES = ("weights.safetensors", "optimizer.safetensor
 _MARK = "ipu_kit checkpoint"
 _MARK_WITHIN = 256
 _OWN_KEYS = ("format", "format_version", "optimizer_parameters", "checksums")
+_PAIRS = "__pairs__"
 
 
 @dataclass
@@ -97,15 +98,32 @@ def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
     if taken:
         raise CheckpointError(f"A checkpoint's meta cannot use the keys {taken}: the format needs them.")
     try:
-        meta = json.loads(json.dumps(checkpoint.meta))
-    except (TypeError, ValueError) as error:
+        meta = json.loads(json.dumps(_with_keys_kept(checkpoint.meta)))
+    except (TypeError, ValueError, RecursionError) as error:
         raise CheckpointError(f"A checkpoint's meta must be plain JSON: {error}") from error
     parameters = None if checkpoint.optimizer_state is None else list(checkpoint.optimizer_state)
     return {"format": _MARK, "format_version": FORMAT_VERSION, **meta, "optimizer_parameters": parameters}
 
 
 def _callers_meta(meta: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in meta.items() if key not in _OWN_KEYS}
+    own = {key: value for key, value in meta.items() if key not in _OWN_KEYS}
+    return json.loads(
+        json.dumps(own), object_hook=lambda part: dict(part[_PAIRS]) if _PAIRS in part else part
+    )
+
+
+def _with_keys_kept(value: Any) -> Any:
+    """JSON turns keys into text, and a MultiStepLR would then never meet its milestones."""
+    if isinstance(value, (list, tuple)):
+        return [_with_keys_kept(item) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    plain = {key: _with_keys_kept(item) for key, item in value.items()}
+    if all(isinstance(key, str) for key in plain) and _PAIRS not in plain:
+        return plain
+    if not all(key is None or isinstance(key, (str, int, float)) for key in plain):
+        raise TypeError("keys must be text or numbers")
+    return {_PAIRS: list(plain.items())}
 
 
 def _write_tensors(staging: Path, checkpoint: Checkpoint) -> None:
