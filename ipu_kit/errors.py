@@ -12,7 +12,7 @@ class Problem:
     """One reason why a build cannot go ahead, with its fix.
 
     `kind` is "config" when the strategy or the job is at fault. Every other kind blames the model:
-    "capture", "operator", "dtype", "gradient", "placement", "stream", "memory", "verify".
+    "capture", "operator", "dtype", "gradient", "placement", "stream", "data", "memory", "verify".
     """
 
     kind: str

@@ -21,7 +21,7 @@ def command(job: Job) -> Report:
 
     result = compile_job(job)
     lines = [
-        f"{name}: {'already in the cache' if status['hit'] else 'compiled'}"
+        f"{name}: already in the cache" if status["hit"] else f"{name}: compiled; {status['reason']}"
         for name, status in result["sessions"].items()
     ]
     return Report(result, "\n".join([*lines, f"Cache: {result['cache_path']}"]))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from ipu_kit.errors import Problem
 from ipu_kit.graph.ir import Graph, Node
 
@@ -43,6 +45,15 @@ class IndexRange:
     ignored: int | None = None
     lowest: int = 0
 
+    def problem(self, name: str, array: np.ndarray) -> Problem | None:
+        """If the input `name` holds a value outside the range."""
+        outside = array[((array < self.lowest) | (array >= self.count)) & (array != self.ignored)]
+        if not outside.size:
+            return None
+        allowed = f"{self.lowest} to {self.count - 1}"
+        message = f"The input {name!r} holds {outside[0]}, but {self.reader} takes only {allowed}."
+        return Problem("data", message, "Check the data against the model's vocabulary or classes.")
+
 
 def index_ranges(graph: Graph) -> dict[str, list[IndexRange]]:
     """For each integer input, by tensor name, the lookups that read it unchanged."""
@@ -62,6 +73,25 @@ def index_ranges(graph: Graph) -> dict[str, list[IndexRange]]:
         for port in graph.inputs
         if graph.types[port.tensor].dtype.kind in "iu"
     }
+
+
+def labels_behind_means(graph: Graph) -> dict[str, tuple[str, int]]:
+    """For each output that is a mean over the labels that are not ignored: their input, and the ignored value."""
+    producers, inputs = graph.producers(), {port.tensor: port.name for port in graph.inputs}
+
+    def origin(name: str) -> str:
+        while name in producers and producers[name].op in _SAME_VALUES:
+            name = producers[name].inputs[0]
+        return name
+
+    found = {}
+    for port in graph.outputs:
+        node = producers.get(origin(port.tensor))
+        if node and node.op == "Nll" and node.attrs.get("reduction") == "Mean":
+            labels, ignored = origin(node.inputs[1]), node.attrs.get("ignoreIndex")
+            if labels in inputs and ignored is not None:
+                found[port.name] = inputs[labels], ignored
+    return found
 
 
 def _counts_from_the_end(node: Node, name: str, producers: dict[str, Node]) -> bool:

@@ -30,11 +30,17 @@ class Binding:
         """The `target` argument of a build."""
         return self.labels if self.by_name and self.to_loss else None
 
+    @property
+    def depends_on_order(self) -> bool:
+        """Whether several inputs have names of their own, and yet go to the model by position."""
+        inputs = [name for name in self.fed if name != self.labels]
+        return not self.by_name and len(inputs) > 1 and not _are_unnamed(inputs)
+
     def inputs(self, batch: Batch) -> Any:
         arrays = {name: self._narrow(batch[name]) for name in self.fed}
         return arrays if self.by_name else tuple(arrays.values())
 
-    def call(self, method: Callable[..., Any], batch: Batch) -> dict[str, np.ndarray]:
+    def call(self, method: Callable[..., Any], batch: Batch) -> dict[str, Any]:
         inputs = self.inputs(batch)
         return method(**inputs) if self.by_name else method(*inputs)
 

@@ -40,16 +40,25 @@ def plot_course(job: Job, build: Build, meta: Mapping[str, Any]) -> Course:
     order, resolved = _row_order(job, build), settings.resolved(job, build.strategy)
     step, state = meta.get("step", 0), meta.get("extra", {}).get("job", {})
     if state:
-        changes = settings.changes_between(
-            parse_yaml(state["resolved"], "the checkpoint's job").data, resolved
-        )
+        changes = settings.changes_between(saved_job(meta["extra"]), resolved)
         if state["rows"] != order.rows:
             changes.append(f"training rows {state['rows']} -> {order.rows}")
         if changes:
             _log.warning("the job has changed since the checkpoint: %s", "; ".join(changes))
     position = Position(*state["position"]) if state else order.advance(Position(), step)
     last_step = _last_step(job, order, position, step, build.strategy.batches_per_step)
+    if job.schedule and (job.schedule.warmup_steps or 0) > last_step:
+        _log.warning(
+            "the run ends at step %d, before its warm-up of %d", last_step, job.schedule.warmup_steps
+        )
     return Course(order, dump_yaml(resolved), step, last_step, position, state.get("loss"))
+
+
+def saved_job(extra: Mapping[str, Any]) -> dict[str, Any]:
+    """The resolved job in a checkpoint's `extra`. Empty if no job wrote the checkpoint."""
+    state = extra.get("job")
+    is_ours = isinstance(state, dict) and "resolved" in state
+    return parse_yaml(extra["job"]["resolved"], "the checkpoint's job").data if is_ours else {}
 
 
 def _row_order(job: Job, build: Build) -> RowOrder:

@@ -7,7 +7,7 @@ from collections.abc import Generator
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
-from ipu_kit.errors import ModelError
+from ipu_kit.errors import ConfigError, ModelError
 from ipu_kit.job.metrics import Tally
 from ipu_kit.job.signals import StopRequest
 from ipu_kit.job.splits import Batch, Rows
@@ -27,12 +27,17 @@ class Evaluator:
     def __init__(self, build: Build, trained: Session) -> None:
         self.build, self._trained = build, trained
         trained.detach()
-        self._session = build.open()
+        try:
+            self._session = build.open()
+        except (ConfigError, ModelError) as error:
+            raise type(error)(f"In evaluation, on {build.split.key}: {error}", error.problems) from error
         self._hand_back()
 
     def tally_own_rows(self, stop: StopRequest) -> Tally:
         """Evaluate this process's share of the rows with the current weights. A stop signal cuts it short."""
         launch, tally, weights = current_launch(), Tally(), self._trained.state_dict()
+        # Each rank has running statistics of its own, and the checkpoint holds the first one's.
+        weights.update(launch.all_gather({name: weights[name] for name in self._trained.buffer_names})[0])
         start, end = (self.build.split.rows * n // launch.world_size for n in (launch.rank, launch.rank + 1))
         self._trained.detach()
         self._session.attach()
@@ -62,7 +67,7 @@ def predictions(
     with closing(build.split.batches(requests)) as batches:
         for batch in batches:
             outputs = binding.call(session.predict, batch)
-            tally.add(outputs, len(batch[binding.fed[0]]))
+            tally.add(outputs, len(batch[binding.fed[0]]), binding.call(session.count_terms, batch))
             # A model with its own loss may shift a sequence of labels, as language models do.
             if binding.labels is not None and (binding.to_loss or batch[binding.labels].ndim == 1):
                 tally.add_predictions(outputs, batch[binding.labels], binary)

@@ -15,7 +15,7 @@ import torch
 from ipu_kit.capture.bundle import INDEX, Bundle
 from ipu_kit.errors import CheckpointError, ConfigError, IpuKitError
 from ipu_kit.job import settings
-from ipu_kit.job.folder import find_checkpoint
+from ipu_kit.job.folder import RunFolder, find_checkpoint
 from ipu_kit.job.schema import Job
 from ipu_kit.job.sources import write_arrays
 from ipu_kit.job.splits import Batch, Rows, Split
@@ -38,6 +38,10 @@ def export(
     if checkpoint is not None:
         checkpoint = find_checkpoint(checkpoint)
         _load_weights(workload.model, checkpoint)
+    elif RunFolder(job.output_dir).checkpoints():
+        _log.warning(
+            "exporting the initial weights; for the trained ones add --checkpoint %s", job.output_dir
+        )
     builds = workload.builds()
     main = builds.get("train") or builds["eval"]
     inference = workload.inference()

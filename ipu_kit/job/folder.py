@@ -9,7 +9,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -112,7 +112,9 @@ class RunFolder:
                 if later > step:
                     path.rename(path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:6]}"))
             for name in (METRICS, EVALUATIONS):
-                kept = sum(len(line) for line, record in self._whole_lines(name) if record["step"] <= step)
+                kept = max(
+                    (end for end, record in self._whole_lines(name) if record["step"] <= step), default=0
+                )
                 if (self.path / name).exists():
                     os.truncate(self.path / name, kept)
             draft = self.path / ".job.yaml"
@@ -134,18 +136,16 @@ class RunFolder:
     def has_record(self, name: str, step: int) -> bool:
         return any(record["step"] == step for _, record in self._whole_lines(name))
 
-    def _whole_lines(self, name: str) -> list[tuple[bytes, dict[str, Any]]]:
-        """The lines of a log and their records, up to one that was cut short."""
+    def _whole_lines(self, name: str) -> list[tuple[int, dict[str, Any]]]:
+        """The records of a log, each with the offset of its end. A garbled line or a torn one has none."""
         path = self.path / name
-        whole = []
+        whole, end = [], 0
         for line in path.read_bytes().splitlines(keepends=True) if path.is_file() else ():
-            try:
+            end += len(line)
+            with suppress(ValueError):
                 record = json.loads(line)
-            except ValueError:
-                break
-            if not (line.endswith(b"\n") and isinstance(record, dict) and "step" in record):
-                break
-            whole.append((line, record))
+                if line.endswith(b"\n") and isinstance(record, dict) and isinstance(record.get("step"), int):
+                    whole.append((end, record))
         return whole
 
     def _delete(self, checkpoint: Path) -> None:

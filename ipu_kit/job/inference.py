@@ -3,31 +3,42 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Union
 
 import numpy as np
 
 from ipu_kit.errors import ConfigError, IpuKitError
+from ipu_kit.job import settings
+from ipu_kit.job.course import saved_job
 from ipu_kit.job.evaluation import finite_metrics, predictions
 from ipu_kit.job.folder import PREDICTIONS, RunFolder, find_checkpoint
 from ipu_kit.job.metrics import Tally
-from ipu_kit.job.schema import Job
+from ipu_kit.job.schema import Job, require_job
 from ipu_kit.job.sources import read_arrays, write_arrays
 from ipu_kit.job.splits import ArraySplit, Batch
 from ipu_kit.job.workload import Workload, cache_report
 from ipu_kit.runtime.launch import current_launch
 from ipu_kit.runtime.progress import terminal_bar
 
+PathLike = Union[str, "os.PathLike[str]"]
+
 _log = logging.getLogger(__name__)
 
 
 def infer(
-    job: Job, *, checkpoint: Path | None = None, rows: Path | None = None, output: Path | None = None
+    job: Job,
+    *,
+    checkpoint: PathLike | None = None,
+    rows: PathLike | None = None,
+    output: PathLike | None = None,
 ) -> dict[str, Any]:
     """Write the model's outputs to an .npz file, and return what `ipu-kit infer --json` prints."""
+    require_job(job)
+    checkpoint, rows, output = _path("checkpoint", checkpoint), _path("rows", rows), _path("output", output)
     if current_launch().world_size > 1:
         raise ConfigError("infer runs in one process. Start it without a launcher, with more replicas.")
     output = output or job.output_dir / PREDICTIONS
@@ -41,7 +52,7 @@ def infer(
     tally, count = Tally(), build.split.rows
     with build.open() as session:
         if checkpoint is not None:
-            session.load(checkpoint)
+            _warn_of_another_model(job, session.load(checkpoint))
         with closing(predictions(session, build, tally, 0, count)) as stream:
             calls = -(-count // session.samples_per_step)
             parts = list(terminal_bar(iterable=stream, total=calls, unit="call", leave=False))
@@ -51,6 +62,7 @@ def infer(
         name: _join(parts, name, axis, session.samples_per_step, count)
         for name, axis in session.batch_axes.items()
     }
+    outputs.update({name: np.asarray(mean, outputs[name].dtype) for name, mean in tally.means().items()})
     _save(output, outputs)
     for name, values in outputs.items():
         if np.isnan(values).any():
@@ -64,6 +76,12 @@ def infer(
         "outputs": {name: list(values.shape) for name, values in outputs.items()},
         **({"eval": metrics} if metrics else {}),
     }
+
+
+def _path(name: str, value: PathLike | None) -> Path | None:
+    if not isinstance(value, (str, os.PathLike, type(None))):
+        raise ConfigError(f"`{name}` must be a path, not {type(value).__name__}.")
+    return None if value is None else Path(value)
 
 
 def _join(parts: list[Batch], name: str, axis: int | None, per_part: int, rows: int) -> np.ndarray:
@@ -83,6 +101,15 @@ def _choose_checkpoint(job: Job, named: Path | None) -> Path | None:
         level = logging.WARNING if job.optimizer else logging.INFO
         _log.log(level, "%s has no checkpoint: using the model's initial weights", job.output_dir)
     return newest.path if newest else None
+
+
+def _warn_of_another_model(job: Job, extra: Mapping[str, Any]) -> None:
+    """Weights of the right shapes also load into a model with, say, another activation."""
+    trained = saved_job(extra).get("model", {})
+    if "factory" in trained and job.model.factory:
+        changes = settings.changes_between(trained.get("args", {}), job.model.args)
+        if changes:
+            _log.warning("model.args has changed since the checkpoint: %s", "; ".join(changes))
 
 
 def _check_output(job: Job, rows: Path | None, output: Path) -> None:

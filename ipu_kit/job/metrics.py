@@ -8,19 +8,22 @@ from typing import Any
 
 import numpy as np
 
-_IGNORED_LABEL = -100
+from ipu_kit.graph.losses import IGNORED_LABEL
 
 
 @dataclass
 class Tally:
     rows: int = 0
-    sums: dict[str, float] = field(default_factory=dict)  # of each scalar output, weighted by rows
+    sums: dict[str, float] = field(default_factory=dict)  # of each scalar output, over its terms
+    terms: dict[str, int] = field(default_factory=dict)
     correct: int = 0
     labelled: int = 0
 
-    def add(self, outputs: Mapping[str, np.ndarray], rows: int) -> None:
-        sums = {name: float(value) * rows for name, value in outputs.items() if np.ndim(value) == 0}
-        self._merge(Tally(rows, sums))
+    def add(self, outputs: Mapping[str, np.ndarray], rows: int, terms: Mapping[str, int]) -> None:
+        scalars = {name: terms[name] for name, value in outputs.items() if np.ndim(value) == 0}
+        self._merge(
+            Tally(rows, {name: float(outputs[name]) * count for name, count in scalars.items()}, scalars)
+        )
 
     def add_predictions(self, outputs: Mapping[str, np.ndarray], labels: np.ndarray, binary: bool) -> None:
         """Count the right answers, if the outputs are a classifier's: class scores, or `binary` logits."""
@@ -33,7 +36,7 @@ class Tally:
             self.labelled += labels.size
         elif labels.dtype.kind in "iu" and scores.shape[-1] > 1 and _has_a_row_for_each(scores, labels):
             self.correct += int((scores.argmax(-1).ravel() == labels.ravel()).sum())
-            self.labelled += int((labels.astype(np.int64) != _IGNORED_LABEL).sum())
+            self.labelled += int((labels.astype(np.int64) != IGNORED_LABEL).sum())
 
     @classmethod
     def total(cls, parts: Iterable[Tally]) -> Tally:
@@ -42,9 +45,12 @@ class Tally:
             total._merge(part)
         return total
 
+    def means(self) -> dict[str, float]:
+        return {name: value / max(1, self.terms[name]) for name, value in self.sums.items()}
+
     def metrics(self) -> dict[str, Any]:
         """Empty if there is nothing to measure."""
-        measured = {name: value / self.rows for name, value in self.sums.items()}
+        measured = self.means()
         if self.labelled:
             measured["accuracy"] = self.correct / self.labelled
         return {**measured, "rows": self.rows} if measured else {}
@@ -55,6 +61,7 @@ class Tally:
         self.labelled += other.labelled
         for name, value in other.sums.items():
             self.sums[name] = self.sums.get(name, 0.0) + value
+            self.terms[name] = self.terms.get(name, 0) + other.terms[name]
 
 
 def _has_a_row_for_each(scores: np.ndarray, labels: np.ndarray) -> bool:

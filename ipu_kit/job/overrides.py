@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Any, Literal, Tuple, get_args, get_origin
+from typing import Any, List, Literal, Tuple, get_args, get_origin
 
 from ipu_kit.errors import ConfigError
 from ipu_kit.job.schema import Job
@@ -47,6 +47,10 @@ def _parse(override: str) -> tuple[KeyPath, Any]:
     if not (equals and all(parts) and len(parts) <= _MOST_COMPONENTS):
         raise ConfigError(f"{override!r} is no override. Write it like train.epochs=3, with no spaces.")
     path, types = _resolve(parts, is_mapping=text.lstrip().startswith("{"))
+    if (
+        path[0] == "optimizer" and path[-1] == "betas"
+    ):  # Its type is the optimizer's to know, not the schema's.
+        types = [List[float]]
     return path, _value(key, text, types)
 
 

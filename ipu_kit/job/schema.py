@@ -247,3 +247,8 @@ class Job(Section):
     @property
     def seed(self) -> int:
         return self.strategy.random_seed or 0
+
+
+def require_job(job: object) -> None:
+    if not isinstance(job, Job):
+        raise ConfigError(f"The job must be a Job, not {type(job).__name__}. Read its file with `load_job`.")

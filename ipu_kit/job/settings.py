@@ -24,7 +24,11 @@ def training_strategy(job: Job) -> IpuStrategy:
 def evaluation_strategy(job: Job, strategy: IpuStrategy) -> IpuStrategy:
     """The job's `strategy` with the changes in its `eval_strategy`."""
     changes = job.eval_strategy.explicit() if job.eval_strategy else {}
-    return strategy.copy(**{"is_training": None, **changes})
+    # Rounding at random would make the metrics depend on the evaluations before, and so on a resume.
+    steady = (
+        {"enable_stochastic_rounding": False} if job.optimizer and strategy.enable_stochastic_rounding else {}
+    )
+    return strategy.copy(**{"is_training": None, **steady, **changes})
 
 
 def broken_rules(job: Job, *, training: bool) -> list[Problem]:

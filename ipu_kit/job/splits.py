@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from ipu_kit.errors import ConfigError, IpuKitError, ModelError
+from ipu_kit.graph.losses import IGNORED_LABEL
 from ipu_kit.job.signals import STOP_SIGNALS
 from ipu_kit.job.user_code import blamed_on
 
@@ -48,10 +49,14 @@ class Split:
         for rows in requests:
             yield self.take(rows)
 
-    def example(self, count: int) -> Batch:
-        """The first `count` rows, repeated if there are fewer."""
-        indices, epochs = Rows.between(0, count)
-        return self.take(Rows(indices % self.rows, epochs))
+    def example(self, count: int, also: Iterable[int] = ()) -> Batch:
+        """The first `count` rows, repeated if there are fewer, and then those in `also`."""
+        indices = np.array([*(np.arange(count) % self.rows), *also], np.int64)
+        return self.take(Rows(indices, np.zeros_like(indices)))
+
+    def extreme_rows(self) -> list[int]:
+        """Those known to hold the highest and lowest integers, and so any label or id that is out of range."""
+        return []
 
 
 class ArraySplit(Split):
@@ -67,6 +72,13 @@ class ArraySplit(Split):
 
     def take(self, rows: Rows) -> Batch:
         return {name: array[rows.indices] for name, array in self.arrays.items()}
+
+    def extreme_rows(self) -> list[int]:
+        rows: set[int] = set()
+        for array in (array for array in self.arrays.values() if array.dtype.kind in "iu" and array.size):
+            counted = np.where(array == IGNORED_LABEL, 0, array) if array.min() < 0 else array
+            rows.update(np.unravel_index([array.argmax(), array.argmin(), counted.argmin()], array.shape)[0])
+        return sorted(map(int, rows))
 
 
 class DatasetSplit(Split):

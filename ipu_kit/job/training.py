@@ -18,7 +18,7 @@ from ipu_kit.job.folder import EVALUATIONS, METRICS, RunFolder, Saved
 from ipu_kit.job.metrics import Tally, describe_metrics
 from ipu_kit.job.progress import Progress
 from ipu_kit.job.schedule import rate_factor
-from ipu_kit.job.schema import Job
+from ipu_kit.job.schema import Job, require_job
 from ipu_kit.job.signals import Stopped, StopRequest, handling_stop_signals
 from ipu_kit.job.splits import Batch
 from ipu_kit.job.workload import Build, Workload, cache_report
@@ -32,6 +32,7 @@ _log = logging.getLogger(__name__)
 
 def train(job: Job, *, resume: bool = False, overwrite: bool = False) -> dict[str, Any]:
     """Train to the job's end and return what `ipu-kit train --json` prints. A stop signal raises `Stopped`."""
+    require_job(job)
     folder = RunFolder(job.output_dir)
     with ExitStack() as stack:
         saved = _claim(folder, stack, resume=resume, overwrite=overwrite)

@@ -43,7 +43,10 @@ class Build:
         return self._require_feed()[1]
 
     def open(self) -> Session:
-        return self.strategy.build(**self.arguments)
+        session = self.strategy.build(**self.arguments)
+        if status := session.cache_status:
+            _log.info("cache %s", "hit" if status.hit else f"miss: {status.reason}")
+        return session
 
     def _require_feed(self) -> tuple[Split, Binding]:
         if self._feed is None:
@@ -99,18 +102,27 @@ class Workload:
                 key = "data.train" if optimizer else "data.eval"
                 raise ConfigError(f"The job has no rows to take the inputs' shapes from. Set {key}.")
             return Build(strategy, {**arguments, "inputs": None, "target": self.job.target}, None)
-        example = split.example(strategy.micro_batch_size)
-        binding = bind(
-            split.key,
-            list(example),
-            self._signature,
-            target=self.job.target,
-            has_loss=self.loss is not None,
-            training=optimizer is not None,
-        )
+        example = split.example(strategy.micro_batch_size, also=split.extreme_rows())
+        settled: dict[str, Any] = {
+            "target": self.job.target,
+            "has_loss": self.loss is not None,
+            "training": bool(optimizer),
+        }
+        binding = bind(split.key, list(example), self._signature, **settled)
+        if not optimizer and binding.depends_on_order:
+            binding = bind(split.key, self._in_training_order(list(example)), self._signature, **settled)
         loss = self.loss if binding.to_loss else None
         arguments.update(inputs=binding.inputs(example), loss=loss, target=binding.target)
         return Build(strategy, arguments, (split, binding))
+
+    def _in_training_order(self, names: list[str]) -> list[str]:
+        """So that an array reaches the same input as its namesake did in training."""
+        try:
+            training = self.data.get("train")
+        except ConfigError:  # Inference can do without the training file.
+            return names
+        order = list(training.example(1)) if training else []
+        return sorted(names, key=order.index) if set(names) <= set(order) else names
 
     def _make_loss(self) -> Any:
         section = self.job.loss

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ipu_kit.errors import ModelError, near_matches
+from ipu_kit.errors import ModelError, near_matches, raise_problems
 from ipu_kit.graph.batch_axes import batch_axes
 from ipu_kit.graph.ir import Graph, Port, TensorType
-from ipu_kit.graph.streams import IndexRange
+from ipu_kit.graph.streams import IndexRange, index_ranges, labels_behind_means
 from ipu_kit.runtime.arrays import converted, numpy_dtype, to_numpy, to_torch
 
 # The kinds of array that an input of each kind takes. Any other would lose values, or is a mix-up of inputs.
@@ -87,15 +87,8 @@ class _Input:
                 f"{self.type.dtype} that it is on the IPU."
             )
         for allowed in (allowed for allowed in self._ranges if low < allowed.lowest or high >= allowed.count):
-            outside = array[
-                ((array < allowed.lowest) | (array >= allowed.count)) & (array != allowed.ignored)
-            ]
-            if outside.size:
-                raise ModelError(
-                    f"The input {self.port.name!r} holds {outside[0]}, but {allowed.reader} takes only "
-                    f"{allowed.lowest} to {allowed.count - 1}. "
-                    "Check the data against the model's vocabulary or classes."
-                )
+            if problem := allowed.problem(self.port.name, array):
+                raise_problems([problem])
 
 
 @dataclass(frozen=True)
@@ -117,8 +110,9 @@ def _output(graph: Graph, port: Port, step: StepShape, axes: Mapping[str, int | 
 
 
 class Batching:
-    def __init__(self, graph: Graph, step: StepShape, ranges: Mapping[str, Sequence[IndexRange]]) -> None:
-        self.step = step
+    def __init__(self, graph: Graph, step: StepShape, lowered: Graph) -> None:
+        """`lowered` is the graph before the passes, where an embedding is not yet cut into blocks."""
+        self.step, self._labels, ranges = step, labels_behind_means(lowered), index_ranges(lowered)
         self.inputs = {
             port.name: _Input(port, graph.types[port.tensor], step, ranges.get(port.tensor, ()))
             for port in graph.inputs
@@ -136,6 +130,13 @@ class Batching:
 
     def streams(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         return {input_.port.tensor: input_.stream(arrays[name]) for name, input_ in self.inputs.items()}
+
+    def terms(self, output: str, arrays: Mapping[str, np.ndarray], rows: np.ndarray | slice) -> int:
+        """What an output with no batch axis is the mean over: these rows, or those of their labels that count."""
+        if output not in self._labels:
+            return len(next(iter(arrays.values()))[rows])
+        labels, ignored = self._labels[output]
+        return int((arrays[labels][rows].astype(np.int64) != ignored).sum())
 
     def results(self, arrays: Sequence[np.ndarray], as_tensors: bool) -> dict[str, Any]:
         """One array for each output, named and in the model's own dtypes."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ipu_kit.errors import ConfigError, IpuKitError, Problem, raise_problems
-from ipu_kit.runtime.intake import Intake, Request, finish_intake, lowered, take_in
+from ipu_kit.runtime.intake import Intake, Request, finish_intake, index_problems, lowered, take_in
 from ipu_kit.runtime.launch import Launch, current_launch
 from ipu_kit.runtime.opening import open_session
 from ipu_kit.runtime.planning import make_plan, memory_problems
@@ -27,7 +27,7 @@ def build(strategy: IpuStrategy, model: Any, inputs: Any = None, **arguments: An
     strategy = _with_launchers_replicas(strategy, launch)
     with _listing_config_problems(strategy, request):
         prepared = prepare(strategy, take_in(strategy, request), launch.world_size)
-    raise_problems(prepared.graph.problems)
+    raise_problems(prepared.graph.problems or index_problems(prepared.lowered, request))
     return open_session(prepared, request, launch)
 
 
@@ -39,7 +39,8 @@ def check(
         with _listing_config_problems(strategy, request):
             intake = lowered(strategy, request)
             prepared = prepare(strategy, finish_intake(intake, request))
-        problems = [*prepared.graph.problems, *memory_problems(prepared)]
+        in_data = [] if prepared.lowered.problems else index_problems(prepared.lowered, request)
+        problems = [*prepared.graph.problems, *in_data, *memory_problems(prepared)]
         return problems or (_verify(strategy, intake, request) if verify else [])
     except IpuKitError as error:
         return _problems_of(error)

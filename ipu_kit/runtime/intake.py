@@ -12,11 +12,12 @@ from ipu_kit.capture.bundle import Bundle
 from ipu_kit.capture.example import Example, common_rows, read_example
 from ipu_kit.capture.onnx_model import capture_onnx
 from ipu_kit.capture.torch_module import capture_module
-from ipu_kit.errors import ConfigError, ModelError, near_matches
+from ipu_kit.errors import ConfigError, ModelError, Problem, near_matches
 from ipu_kit.graph.ir import Graph, TensorType
 from ipu_kit.graph.losses import LOSS_OUTPUT, add_named_loss, check_loss_name, use_own_loss
 from ipu_kit.graph.lowering import lower
 from ipu_kit.graph.prune import prune
+from ipu_kit.graph.streams import index_ranges
 from ipu_kit.optim.binding import BoundOptimizer
 from ipu_kit.runtime.arrays import to_numpy
 from ipu_kit.runtime.batching import StepShape
@@ -110,6 +111,24 @@ def capture(strategy: IpuStrategy, request: Request) -> Intake:
         batched=_is_batched(strategy),
     )
     return Intake(graph, example, bound)
+
+
+def index_problems(graph: Graph, request: Request) -> list[Problem]:
+    """Labels and ids out of range, in any row of the example and not just those that were traced."""
+    if request.inputs is None:
+        return []
+    example = read_example(
+        request.inputs, request.module, has_loss=request.loss is not None, target=request.target
+    )
+    names = [port.name for port in graph.inputs] if example.positional else example.tensors
+    tensors, ranges = dict(zip(names, example.tensors.values())), index_ranges(graph)
+    found = (
+        allowed.problem(port.name, to_numpy(tensors[port.name], f"The input {port.name!r}").astype("int64"))
+        for port in graph.inputs
+        if port.name in tensors
+        for allowed in ranges.get(port.tensor, ())
+    )
+    return list(filter(None, found))
 
 
 def step_shape(strategy: IpuStrategy, graph: Graph) -> StepShape:

@@ -39,7 +39,14 @@ def predict(batching: Batching, run: Callable[[Arrays], Arrays], arrays: Arrays)
         results = run(batching.streams({name: array[chosen] for name, array in arrays.items()}))
         for output, collected in zip(batching.outputs, pieces):
             collected.extend(results[output.port.tensor][: len(micro_batches) - start])
-    return [_combine(output, collected, counts, size) for output, collected in zip(batching.outputs, pieces)]
+
+    def combine(output: Output, values: list[np.ndarray]) -> np.ndarray:
+        if output.batch_axis is not None:
+            return _join_rows(values, output.batch_axis, counts, size)
+        terms = [batching.terms(output.port.name, arrays, rows[:n]) for rows, n in zip(micro_batches, counts)]
+        return np.asarray(np.average(np.stack(values).astype(np.float64), 0, terms if any(terms) else None))
+
+    return [combine(output, collected) for output, collected in zip(batching.outputs, pieces)]
 
 
 def _fill_micro_batches(rows: int, size: int, *, one_row_each: bool) -> tuple[np.ndarray, list[int]]:
@@ -50,10 +57,7 @@ def _fill_micro_batches(rows: int, size: int, *, one_row_each: bool) -> tuple[np
     return np.stack([np.resize(group, size) for group in groups]), [len(group) for group in groups]
 
 
-def _combine(output: Output, values: list[np.ndarray], counts: list[int], size: int) -> np.ndarray:
-    axis = output.batch_axis
-    if axis is None:
-        return np.asarray(np.average(np.stack(values).astype(np.float64), axis=0, weights=counts))
+def _join_rows(values: list[np.ndarray], axis: int, counts: list[int], size: int) -> np.ndarray:
     values = [np.atleast_1d(value) for value in values]
     entries_per_row = values[0].shape[axis] // size
     kept = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 import shutil
 import sys
@@ -11,7 +12,7 @@ from typing import Any, Callable
 
 from tqdm import tqdm
 
-from ipu_kit.errors import DeviceError, IpuKitWarning
+from ipu_kit.errors import ConfigError, DeviceError, IpuKitWarning
 
 TOTAL = 100
 _PROGRESS_LINE = re.compile(r"Compilation (\d+)(?:\.\d*)?% complete")
@@ -43,6 +44,8 @@ class CompileProgress:
         timeout: float | None = None,
         stall_warning: float | None = None,
     ) -> None:
+        if logger is not None and not _takes_two(logger):
+            raise ConfigError("compilation_progress_logger must take two arguments: (progress, total).")
         self._display = _Display()
         self._logger = logger or self._display.show
         self._timeout, self._stall_warning = timeout, stall_warning
@@ -79,6 +82,16 @@ class CompileProgress:
             self._stalls += 1
             message = f"The compile has stalled at {self._percent}% for {now - self._advanced:.0f} s; still waiting."
             warnings.warn(message, IpuKitWarning, stacklevel=2)
+
+
+def _takes_two(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind(0, TOTAL)
+    except ValueError:  # A built-in may have no signature.
+        return True
+    except TypeError:
+        return False
+    return True
 
 
 class _Display:

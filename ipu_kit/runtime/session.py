@@ -11,13 +11,13 @@ import torch
 
 import ipu_kit
 from ipu_kit.errors import ConfigError, DeviceError, IpuKitWarning
-from ipu_kit.graph.streams import index_ranges
 from ipu_kit.optim.state import State, check_state
 from ipu_kit.quant import quantization_report
 from ipu_kit.runtime.backend import Backend
 from ipu_kit.runtime.batching import Batching
 from ipu_kit.runtime.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from ipu_kit.runtime.launch import Launch
+from ipu_kit.runtime.model_watch import ModelWatch
 from ipu_kit.runtime.optimizer_state import OptimizerState
 from ipu_kit.runtime.predict import predict
 from ipu_kit.runtime.prepare import Prepared
@@ -40,18 +40,18 @@ class Session:
         self.updates_per_run = step.batches_per_step if prepared.optimizer else 0
         self.input_names = [port.name for port in prepared.graph.inputs]
         self.output_names = [port.name for port in prepared.graph.outputs]
+        self.buffer_names = [name for name, entry in prepared.graph.state.items() if not entry.is_parameter]
         self.quantization = quantization_report(prepared.graph)
         self.step = 0  # weight updates so far
 
         self._prepared, self._backend, self._module, self._launch = prepared, backend, module, launch
-        self._closed = False
+        self._closed, self._watch = False, ModelWatch(module if prepared.optimizer else None)
         if any(port.host_dtype == "float64" for port in prepared.graph.outputs):
             message = (
                 "An IPU has no float64, so the model is computed in float32 and its results are widened."
             )
             warnings.warn(message, IpuKitWarning, stacklevel=5)
-        # Before the passes, an embedding is not yet cut into blocks.
-        self._batching = Batching(prepared.graph, step, index_ranges(prepared.lowered))
+        self._batching = Batching(prepared.graph, step, prepared.lowered)
         self.batch_axes = {output.port.name: output.batch_axis for output in self._batching.outputs}
         self._weights = Weights(prepared.graph, backend)
         self._optimizer = prepared.optimizer and OptimizerState(
@@ -84,6 +84,7 @@ class Session:
         streams = batching.streams(arrays)
         if optimizer:
             optimizer.refresh()
+            self._watch.warn_of_edits()
         results = self._backend.run(streams)
         if optimizer:
             self.step += self.updates_per_run
@@ -100,6 +101,12 @@ class Session:
         arrays, as_tensors = self._batching.arrays(inputs, named_inputs)
         return self._batching.results(predict(self._batching, self._backend.run, arrays), as_tensors)
 
+    def count_terms(self, /, *inputs: Any, **named_inputs: Any) -> dict[str, int]:
+        """How many rows or labels each of `predict`'s means is over. Weigh by it to join several calls."""
+        arrays, _ = self._batching.arrays(inputs, named_inputs)
+        means = (name for name, axis in self.batch_axes.items() if axis is None)
+        return {name: self._batching.terms(name, arrays, slice(None)) for name in means}
+
     def state_dict(self) -> dict[str, torch.Tensor]:
         """Copies of the weights and buffers, whole, under the model's own names and in its dtypes."""
         self._require_device()
@@ -109,6 +116,7 @@ class Session:
         """Replace all weights and buffers. The optimizer's state stays as it is."""
         self._require_device()
         self._weights.load(self._weights.checked(state))
+        self._watch.accept()
 
     def optimizer_state_dict(
         self, format: str = "torch", *, names: Mapping[str, str] | None = None, transpose: Sequence[str] = ()
@@ -143,7 +151,9 @@ class Session:
             raise ConfigError(
                 "`sync` needs a torch model to write to. Use `state_dict` or `save` for this one."
             )
+        self._watch.warn_of_edits()
         self._weights.copy_into(self._module)
+        self._watch.accept()
         if self._optimizer:
             self._optimizer.bound.write_state(self._optimizer.read())
 
@@ -160,6 +170,7 @@ class Session:
         if self._optimizer:
             self._resume_training(self._optimizer, checkpoint.optimizer_state, checkpoint.meta)
         self._weights.load(weights)
+        self._watch.accept()
         self.step = checkpoint.meta.get("step", 0)
         return checkpoint.meta.get("extra", {})
 

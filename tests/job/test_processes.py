@@ -14,6 +14,9 @@ from support.cli import MODEL, read_log, run_cli, write_job
 CODE = f"""{MODEL}
 import os, pathlib
 
+def normalized():
+    return torch.nn.Sequential(torch.nn.BatchNorm1d(6), build())
+
 class Rows(torch.utils.data.Dataset):
     def __init__(self):
         self.x, self.reads = torch.randn(50, 6), 0
@@ -42,6 +45,7 @@ def torchrun(job):
 
 def test_two_processes_equal_two_replicas_across_the_death_of_a_rank(tmp_path):
     sections = {
+        "model": {"factory": "model.py:normalized"},
         "data": {"factory": "model.py:Rows", "eval": "eval.npz"},
         "strategy": {"micro_batch_size": 3, "device": "emulator"},
         "schedule": "cosine",

@@ -128,7 +128,7 @@ def one_device(monkeypatch):
 def test_training_and_evaluation_take_turns_and_lose_nothing(one_device):
     model = mlp()
     optimizer = torch.optim.Adam(model.parameters())
-    training = emulated().build(model, rows(2), loss="cross_entropy", optimizer=ik.Optimizer("adam"))
+    training = emulated().build(mlp(), rows(2), loss="cross_entropy", optimizer=ik.Optimizer("adam"))
     evaluation = emulated().build(model, rows(2)[:1])
     for step in range(3):
         x, y = rows(2, step)

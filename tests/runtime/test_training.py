@@ -217,3 +217,43 @@ def test_automatic_loss_scaling_accepts_fp16_that_the_model_brings():
     assert strategy.check(mlp().half(), (x.half(), y), **arguments) == []
     (problem,) = strategy.check(mlp(), (x, y), **arguments)
     assert "nothing is in fp16" in problem.message
+
+
+def test_edits_to_the_model_that_the_session_cannot_see_draw_a_warning():
+    model, batch = mlp(), rows(4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with emulated().build(model, batch, loss="cross_entropy", optimizer=optimizer) as session:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            session.run(*batch)
+            session.sync()
+            model.load_state_dict(mlp().state_dict())
+            session.load_state_dict(model.state_dict())
+            session.run(*batch)
+        for notice in (lambda: session.run(*batch), session.sync):
+            model.load_state_dict(mlp().state_dict())
+            with pytest.warns(ik.IpuKitWarning, match="changed after the session took them"):
+                notice()
+
+
+def test_a_schedulers_state_survives_in_extra(tmp_path):
+    def scheduled():
+        optimizer = torch.optim.SGD(mlp().parameters(), lr=1.0)
+        return optimizer, torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 2], gamma=0.5)
+
+    with emulated().build(mlp(), rows(4)[:1]) as session:
+        session.save(tmp_path, extra={"scheduler": scheduled()[1].state_dict(), "odd": {"__pairs__": 1}})
+        extra = session.load(tmp_path)
+    optimizer, scheduler = scheduled()
+    scheduler.load_state_dict(extra["scheduler"])
+    for _ in range(3):
+        optimizer.step()
+        scheduler.step()
+    assert (optimizer.param_groups[0]["lr"], extra["odd"]) == (0.25, {"__pairs__": 1})
+
+
+def test_a_progress_logger_with_one_argument_is_refused():
+    with pytest.raises(ik.ConfigError, match="two arguments"):
+        ik.IpuStrategy(device="emulator", compilation_progress_logger=lambda done: None).build(
+            mlp(), rows(4)[:1]
+        )
