@@ -1,12 +1,12 @@
 """oneDNN's linear and convolution kernels, where this build of torch has them.
 
-torch's own float32 matrix product goes to MKL, which on AMD processors runs at half oneDNN's speed. These
-operators are not public, so they are tried once against the public ones, which stand in if that fails.
+These operators are not public, so they are tried once against the public ones, which stand in if that fails.
 """
 
 from __future__ import annotations
 
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, Sequence
 
 import torch
@@ -24,7 +24,20 @@ _LEAST_EXTENT = 8
 
 def pays_for_linear(rows: int, inner: int, columns: int, training: bool) -> bool:
     large = rows * inner * columns >= _LEAST_PRODUCTS["training" if training else "inference"]
-    return large and min(rows, inner, columns) >= _LEAST_EXTENT and available()
+    return large and min(rows, inner, columns) >= _LEAST_EXTENT and _outruns_mkl() and available()
+
+
+@lru_cache(maxsize=None)
+def _outruns_mkl() -> bool:
+    """torch's own product goes to MKL, which leaves AMD's AVX-512 unused and so runs at half oneDNN's speed there.
+
+    With AVX2 alone MKL is the faster. The choice is not timed, since a resumed run must round as the first did.
+    """
+    try:
+        processor = Path("/proc/cpuinfo").read_text()
+    except OSError:
+        return False
+    return "AuthenticAMD" in processor and "avx512f" in processor
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "") -> Tensor:
