@@ -36,7 +36,7 @@ def one_rank(rank, folder):
     session.broadcastWeights()
     session.weightsFromHost()
     np.savez(folder / f"{rank}.npz", **train(session, batches(3, 2, 2)[:, :, rank]))
-    dist.destroy_process_group()
+    dist.barrier()  # not destroy_process_group, in which torch 2.0 can deadlock
 
 
 def test_processes_train_as_replicas_do(tmp_path, monkeypatch):

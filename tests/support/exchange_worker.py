@@ -109,8 +109,8 @@ def run(rank, ranks, folder):
     check_all_ranks_raise_when_one_is_wrong(rank, ranks)
     check_paddles_example(rank) if ranks == 2 else check_subgroup(rank)
     check_mixture(rank, ranks)
+    # The group ends with the process: torch 2.0 can deadlock on the GIL in destroy_process_group.
     dist.barrier()
-    dist.destroy_process_group()
     os.write(sys.stdout.fileno(), f"rank {rank} passed\n".encode())
 
 
