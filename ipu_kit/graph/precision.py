@@ -94,8 +94,9 @@ def _sum_of_squares_before(node: Node, producers: dict[str, Node]) -> list[Node]
 
 def _powers_before(reduction: Node, producers: dict[str, Node]) -> list[Node]:
     term = producers.get(reduction.inputs[0])
-    is_power = term is not None and (term.op == "Pow" or (term.op == "Mul" and len(set(term.inputs)) == 1))
-    return [term] if term is not None and is_power else []
+    if term is not None and (term.op == "Pow" or (term.op == "Mul" and len(set(term.inputs)) == 1)):
+        return [term]
+    return []
 
 
 def _outgrows_its_terms(

@@ -255,8 +255,7 @@ def _lstm(x: Operands) -> list[TensorType]:
 
 
 def _init(x: Operands) -> TensorType:
-    code = getattr(onnx.TensorProto, spec.data_type_name(x.attrs["data_type"]), onnx.TensorProto.UNDEFINED)
-    return TensorType(from_code(code), tuple(x.attrs["shape"]))
+    return TensorType(from_code(spec.onnx_type_code(x.attrs["data_type"])), tuple(x.attrs["shape"]))
 
 
 def _ctc(x: Operands) -> list[TensorType]:

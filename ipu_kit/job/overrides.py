@@ -47,10 +47,8 @@ def _parse(override: str) -> tuple[KeyPath, Any]:
     if not (equals and all(parts) and len(parts) <= _MOST_COMPONENTS):
         raise ConfigError(f"{override!r} is no override. Write it like train.epochs=3, with no spaces.")
     path, types = _resolve(parts, is_mapping=text.lstrip().startswith("{"))
-    if (
-        path[0] == "optimizer" and path[-1] == "betas"
-    ):  # Its type is the optimizer's to know, not the schema's.
-        types = [List[float]]
+    if path[0] == "optimizer" and path[-1] == "betas":
+        types = [List[float]]  # Its type is the optimizer's to know, not the schema's.
     return path, _value(key, text, types)
 
 

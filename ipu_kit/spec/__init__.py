@@ -43,7 +43,9 @@ def reserved_prefixes() -> tuple[str, ...]:
     return tuple(entry["returns"] for name, entry in functions.items() if name.startswith("reserved"))
 
 
-def data_type_name(number: int) -> str:
-    """The name of a `popart.DataType`. ONNX has the same names under other numbers."""
+def onnx_type_code(number: int) -> int:
+    """ONNX's code for a `popart.DataType`, which has the same names under other numbers."""
+    from onnx import TensorProto  # here, since reading a strategy must not import onnx
+
     names = {value: name for name, value in popart_api()["enums"]["DataType"].items()}
-    return names.get(number, "UNDEFINED")
+    return getattr(TensorProto, names.get(number, "UNDEFINED"), TensorProto.UNDEFINED)

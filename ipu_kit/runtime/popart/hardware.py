@@ -40,7 +40,7 @@ def acquire(device: Device, launch: Launch, ipus_per_replica: int, timeout: floa
         }
         return manager.createIpuModelDevice(options)
     if launch.launcher == "poprun" and device.kind == "ipu":
-        _step_aside()
+        step_aside()
         return importlib.import_module("popdist.popart").getDevice(ipus_per_replica)
     # PopART's own on-demand mode picks one device blindly and waits for it, even while others are free.
     return _wait_for(lambda: manager.tryAcquireAvailableDevice(numIpus=device.num_ipus), device, timeout)
@@ -50,7 +50,7 @@ def reattach(info: Any, device: Device, timeout: float) -> None:
     _wait_for(info.attach, device, timeout)
 
 
-def _step_aside() -> bool:
+def step_aside() -> bool:
     others = list(holders)
     for holder in others:
         holder.detach()
@@ -60,7 +60,7 @@ def _step_aside() -> bool:
 def _wait_for(attempt: Callable[[], Any], device: Device, timeout: float) -> Any:
     deadline, announced = time.monotonic() + timeout, False
     while not (result := attempt()):
-        if _step_aside():
+        if step_aside():
             continue
         remaining = deadline - time.monotonic()
         if remaining <= 0:

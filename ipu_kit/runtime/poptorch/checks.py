@@ -46,9 +46,8 @@ def _scope_faults(
 ) -> Iterator[tuple[str, str]]:
     own = table.own(scope)
     inherited = {key: value for link in scope.chain()[:-1] for key, value in table.own(link).items()}
-    new = {
-        key: value for key, value in own.items() if value != {"precision": precision, **inherited}.get(key)
-    }
+    in_force = {"precision": precision, **inherited}
+    new = {key: value for key, value in own.items() if value != in_force.get(key)}
     for setting, action in _IMPOSSIBLE.items():
         if new.get(setting):
             yield f"`{setting}` is set here, but PopTorch cannot {action}.", USE_POPART

@@ -27,5 +27,4 @@ def wait_for_ipus(prepared: Prepared, device: Device, launch: Launch) -> None:
         return
     if found.module is None and timeout:
         warnings.warn(f"attach_timeout has no effect: {found.reason}.", IpuKitWarning, stacklevel=2)
-    for holder in list(hardware.holders):
-        holder.detach()
+    hardware.step_aside()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numpy as np
-from onnx import TensorProto
 
 from ipu_kit import spec
 from ipu_kit.emulator.engine.carriers import borrow
@@ -36,5 +35,5 @@ def shape_of(call: Call) -> Kernel:
 
 @graphcore_op("Init")
 def init(call: Call) -> Kernel:
-    code = getattr(TensorProto, spec.data_type_name(call.attribute("data_type")), TensorProto.UNDEFINED)
+    code = spec.onnx_type_code(call.attribute("data_type"))
     return _giving(np.zeros(call.attribute("shape"), read_dtype(code)))
