@@ -21,7 +21,7 @@ from ipu_kit.lazy import lazy_exports
 if TYPE_CHECKING:
     from ipu_kit.optim import Optimizer
     from ipu_kit.plan import Plan
-    from ipu_kit.runtime.session import Session
+    from ipu_kit.session.session import Session
     from ipu_kit.strategy import IpuStrategy, NameScopeHelper, ipu_shard_guard, set_ipu_shard
 
 __version__ = "0.1.0"
@@ -49,7 +49,7 @@ _HOMES = {
     "NameScopeHelper": "strategy",
     "Optimizer": "optim",
     "Plan": "plan",
-    "Session": "runtime.session",
+    "Session": "session.session",
     "ipu_shard_guard": "strategy",
     "set_ipu_shard": "strategy",
     **{package: package for package in ("emulator", "parallel", "quant", "testing")},

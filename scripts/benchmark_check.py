@@ -19,7 +19,7 @@ import torch
 from transformers import BertConfig, BertForSequenceClassification
 
 import ipu_kit as ik
-from ipu_kit.runtime import intake
+from ipu_kit.prepare import frontend
 
 ROWS, LENGTH = 8, 128
 LARGE = {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16, "intermediate_size": 4096}
@@ -44,7 +44,9 @@ def measure(device: str, sizes: dict[str, int]) -> dict[str, float]:
     optimizer = torch.optim.AdamW(model.parameters())
     figures = {"weights": sum(parameter.nbytes for parameter in model.parameters())}
 
-    def timed_capture(*args: Any, capture: Callable[..., Any] = intake.capture_module, **kwargs: Any) -> Any:
+    def timed_capture(
+        *args: Any, capture: Callable[..., Any] = frontend.capture_module, **kwargs: Any
+    ) -> Any:
         began = time.process_time()
         graph = capture(*args, **kwargs)
         figures.update(capture=time.process_time() - began, nodes=len(graph.nodes))
@@ -52,7 +54,7 @@ def measure(device: str, sizes: dict[str, int]) -> dict[str, float]:
 
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
     before, start = memory("VmRSS"), time.process_time()
-    with mock.patch.object(intake, "capture_module", timed_capture):
+    with mock.patch.object(frontend, "capture_module", timed_capture):
         problems = strategy.check(model, inputs, optimizer=optimizer)
     figures.update(total=time.process_time() - start, peak=memory("VmHWM"), extra=memory("VmHWM") - before)
     # BERT does not fit two IPUs in fp32, and saying so is part of the work.

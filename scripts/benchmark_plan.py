@@ -15,8 +15,9 @@ import torch
 from transformers import BertConfig, BertForPreTraining, BertForSequenceClassification
 
 import ipu_kit as ik
-from ipu_kit.runtime.intake import Request, take_in
-from ipu_kit.runtime.planning import make_plan
+from ipu_kit.prepare.advice import make_plan
+from ipu_kit.prepare.frontend import capture, lower
+from ipu_kit.prepare.request import Request
 
 MOST_SECONDS, MOST_GIGABYTES, MOST_GROWTH = 30, 2, 15
 STRATEGY = ik.IpuStrategy(
@@ -44,11 +45,11 @@ def bert(model_class: Any, layers: int, hidden: int, **labels: torch.Tensor) -> 
 
 def seconds_after_capture(layers: int) -> float:
     arguments = bert(BertForSequenceClassification, layers, 64, labels=torch.zeros(2, dtype=torch.long))
-    intake = take_in(STRATEGY, Request(**arguments))
+    lowered = lower(STRATEGY, capture(STRATEGY, Request(**arguments)))
     times = []
     for _ in range(3):
         start = time.process_time()
-        make_plan(STRATEGY, intake)
+        make_plan(STRATEGY, lowered)
         times.append(time.process_time() - start)
     return min(times)
 

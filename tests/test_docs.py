@@ -10,8 +10,8 @@ import pytest
 from support.cli import run_cli
 
 import ipu_kit as ik
+from ipu_kit.config.yaml import dump_yaml, parse_yaml
 from ipu_kit.job import load_job
-from ipu_kit.strategy.yaml_io import dump_yaml, parse_yaml
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

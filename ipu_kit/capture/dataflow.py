@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,10 +11,30 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ipu_kit.capture.call import words
-from ipu_kit.capture.heap import HeapTrimmer
 from ipu_kit.capture.tensors import lazy_zeros, map_tensors, tensors_in
-from ipu_kit.capture.torchscript import is_recording
+from ipu_kit.capture.trace.call import words
+from ipu_kit.capture.trace.torchscript import is_recording
+
+_TRIM_EVERY = 64 << 20  # bytes allocated
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+class HeapTrimmer:
+    """Returns the memory of freed activations to the system during a trace.
+
+    glibc cannot reuse a freed tensor's block once the trace's small, lasting objects sit on both sides of it, so
+    without this the process would grow by the size of every activation.
+    """
+
+    def __init__(self) -> None:
+        self._allocated = 0
+
+    def note_allocation(self, size: int) -> None:
+        self._allocated += size
+        if self._allocated > _TRIM_EVERY and _malloc_trim is not None:
+            self._allocated = 0
+            _malloc_trim(0)
+
 
 # These read their tensor argument's shape and dtype only.
 SHAPE_ONLY = frozenset(
@@ -35,13 +57,13 @@ _WORTH_SKIPPING = 1 << 14  # elements; below this the real operator is faster th
 
 
 @dataclass
-class Memory:
+class StorageInfo:
     """What is known about one storage."""
 
     varying: bool = False  # depends on an input, a weight or random numbers
     writable: bool = False  # made during this call of forward, so writing to it changes no state
     read: bool = False
-    hollow: bool = False  # depends on a weight on the meta device, so its values mean nothing
+    from_meta: bool = False  # depends on a weight on the meta device, so its values mean nothing
     writes: int = 0
 
 
@@ -58,7 +80,7 @@ class Dataflow(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         # The weak references keep a freed storage's address from being used again.
-        self._memories: dict[int, tuple[StorageWeakRef, Memory]] = {}
+        self._memories: dict[int, tuple[StorageWeakRef, StorageInfo]] = {}
         self.events = Events()
         self.refused_writes = 0
         self._heap = HeapTrimmer()
@@ -67,20 +89,20 @@ class Dataflow(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # saves torch the seconds that importing dynamo takes
 
-    def memory(self, tensor: torch.Tensor) -> Memory:
+    def memory(self, tensor: torch.Tensor) -> StorageInfo:
         try:
             storage = tensor.untyped_storage()
         except (NotImplementedError, RuntimeError):  # sparse tensors, and those inside vmap
             return self._storageless(tensor)
         if storage._cdata not in self._memories:
-            self._memories[storage._cdata] = StorageWeakRef(storage), Memory()
+            self._memories[storage._cdata] = StorageWeakRef(storage), StorageInfo()
         return self._memories[storage._cdata][1]
 
-    def _storageless(self, tensor: torch.Tensor) -> Memory:
+    def _storageless(self, tensor: torch.Tensor) -> StorageInfo:
         functorch = torch._C._functorch
         if functorch.is_functorch_wrapped_tensor(tensor):
             return self.memory(functorch.get_unwrapped(tensor))
-        return self.memory(tensor._values()) if tensor.is_sparse else Memory()
+        return self.memory(tensor._values()) if tensor.is_sparse else StorageInfo()
 
     def varies(self, value: Any) -> bool:
         with torch._C.DisableTorchFunction():
@@ -99,11 +121,11 @@ class Dataflow(TorchDispatchMode):
             self.refused_writes += 1
             return args[0]
         read = [] if name in SHAPE_ONLY else given
-        varying, hollow = any(memory.varying for memory in read), any(memory.hollow for memory in read)
+        varying, from_meta = any(memory.varying for memory in read), any(memory.from_meta for memory in read)
         if varying:
             self._note_value_use(name, args)
         self.events.random |= name in _RANDOM
-        skip = hollow and not func.is_view and any(tensor.numel() > _WORTH_SKIPPING for tensor in operands)
+        skip = from_meta and not func.is_view and any(tensor.numel() > _WORTH_SKIPPING for tensor in operands)
         result = _without_computing(func, args, kwargs) if skip else _call(func, args, kwargs)
         if name in _UNINITIALIZED:
             result.zero_()  # leftovers in memory must not become constants of the graph
@@ -112,7 +134,7 @@ class Dataflow(TorchDispatchMode):
             is_new = name == "lift_fresh" or all(memory is not other for other in given)
             if is_new or func._schema.is_mutable:
                 memory.varying |= varying or name in _RANDOM
-                memory.hollow |= hollow
+                memory.from_meta |= from_meta
                 memory.writable |= is_new
                 memory.writes += 1
                 self._heap.note_allocation(tensor.numel() * tensor.element_size())

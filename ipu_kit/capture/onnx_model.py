@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,15 +14,16 @@ import numpy as np
 import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, ValueInfoProto, external_data_helper
+from onnx import ModelProto, NodeProto, ValueInfoProto, external_data_helper
 
 from ipu_kit import spec
-from ipu_kit.capture.onnx_scopes import NodeScopes, without_scope_attributes
 from ipu_kit.errors import ModelError, near_matches
 from ipu_kit.graph.dtypes import Unsupported, from_code
-from ipu_kit.graph.ir import Graph, Node, TensorType
+from ipu_kit.graph.ir import Graph, Node, Scope, TensorType
 from ipu_kit.graph.lowering.compile_time import bake
-from ipu_kit.graph.onnx_import import from_onnx, initializers
+from ipu_kit.graph.onnx_import import from_onnx, initializers, read_attribute
+from ipu_kit.strategy.name_scope import BUILDER_KEY_PREFIX
+from ipu_kit.strategy.scope_settings import validate_settings
 
 # ONNX does not say which initializers are parameters. Those at these inputs are not.
 _BUFFER_INPUTS = {
@@ -193,3 +196,72 @@ def _set_weight_roles(graph: Graph) -> None:
 
 def _inputs_at(node: Node, positions: Sequence[int]) -> set[str]:
     return {name for position, name in enumerate(node.inputs) if name and position in positions}
+
+
+_OUTLINE = "__outline"
+_PLACEMENT = {"__ipu_number": "ipu", "__pipeline_stage": "stage"}
+# torch's dynamo exporter lists here the enclosing modules' paths, and then the node's own name.
+_DYNAMO_SCOPES = "pkg.torch.onnx.name_scopes"
+
+
+class NodeScopes:
+    """Gives each node its scope. Nodes with the same path and settings share one."""
+
+    def __init__(self) -> None:
+        self._root = Scope()
+        self._links: dict[tuple[Scope, str, str], Scope] = {}
+
+    def __call__(self, node: NodeProto) -> Scope:
+        attrs = {item.name: read_attribute(item) for item in node.attribute if item.name.startswith("__")}
+        stored = {
+            _components(key[len(BUILDER_KEY_PREFIX) :]): text for key, text in _outline(attrs, ours=True)
+        }
+        path = _path(node)
+        scope = self._link(self._root, "", stored[()]) if () in stored else self._root
+        for depth, name in enumerate(path, 1):
+            scope = self._link(scope, name, stored.get(path[:depth], "{}"))
+        placement = {setting: attrs[key] for key, setting in _PLACEMENT.items() if key in attrs}
+        return self._link(scope, "", json.dumps(placement, default=str)) if placement else scope
+
+    def _link(self, parent: Scope, name: str, settings: str) -> Scope:
+        if (parent, name, settings) not in self._links:
+            where = ".".join(filter(None, [*parent.path, name])) or "the model"
+            try:
+                values = dict(json.loads(settings))
+            except (TypeError, ValueError):
+                raise ModelError(f"The settings stored for {where} are damaged: {settings!r}.") from None
+            self._links[parent, name, settings] = Scope(name, parent, validate_settings(values))
+        return self._links[parent, name, settings]
+
+
+def without_scope_attributes(node: Node) -> Node:
+    attrs = {key: value for key, value in node.attrs.items() if key != _OUTLINE and key not in _PLACEMENT}
+    if others := [text for pair in _outline(node.attrs, ours=False) for text in pair]:
+        attrs[_OUTLINE] = others
+    return replace(node, attrs=attrs)
+
+
+def _outline(attrs: Mapping[str, Any], *, ours: bool) -> list[tuple[str, str]]:
+    flat = attrs.get(_OUTLINE, ())
+    return [
+        (key, text) for key, text in zip(flat[::2], flat[1::2]) if key.startswith(BUILDER_KEY_PREFIX) == ours
+    ]
+
+
+def _path(node: NodeProto) -> tuple[str, ...]:
+    for entry in node.metadata_props:
+        if entry.key == _DYNAMO_SCOPES and len(names := re.findall(r"'([^']*)'", entry.value)) > 1:
+            return _components(names[-2])
+    return _components(node.name.rpartition("/")[0])
+
+
+def _components(prefix: str) -> tuple[str, ...]:
+    path: list[str] = []
+    previous: list[str] = []
+    for part in filter(None, prefix.split("/")):
+        names = [name for name in part.split(".") if name]
+        # torch's exporter repeats a container's name in its numbered children: blocks/blocks.2.
+        repeats = len(names) > len(previous) and names[: len(previous)] == previous
+        path += names[len(previous) :] if repeats else names
+        previous = names
+    return tuple(path)

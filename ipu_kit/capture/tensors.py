@@ -1,12 +1,15 @@
-"""Small helpers for torch tensors, alone or nested in arguments."""
+"""Helpers for torch tensors: nested arguments, conversion to and from NumPy, and temporary patches."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+
+from ipu_kit.errors import IpuKitError, ModelError
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
@@ -70,3 +73,57 @@ def watched(tensor: torch.Tensor) -> torch.Tensor:
     if type(tensor) in _WATCHED:
         tensor.__class__ = _WATCHED[type(tensor)]
     return tensor
+
+
+_TORCH_FLOATS = {np.dtype("float16"): torch.float16, np.dtype("float32"): torch.float32}
+
+
+def numpy_dtype(host_dtype: str) -> np.dtype:
+    """NumPy has no bfloat16, so float32 holds it."""
+    return np.dtype("float32" if host_dtype == "bfloat16" else host_dtype)
+
+
+def to_numpy(value: Any, what: str, error: type[IpuKitError] = ModelError) -> np.ndarray:
+    try:
+        if isinstance(value, torch.Tensor):
+            return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError, NotImplementedError) as cause:
+        raise error(f"{what} cannot be read as an array: {cause}") from cause
+    if array.dtype.kind not in "fiub":
+        raise error(
+            f"{what} must be an array or a tensor of real numbers, not {type(value).__name__} of {array.dtype}."
+        )
+    return array
+
+
+def converted(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Contiguous and of `dtype`; the same memory if it is that already."""
+    array = np.asarray(array, order="C")
+    if array.dtype == dtype:
+        return array
+    if {array.dtype, dtype} == _TORCH_FLOATS.keys() and array.flags.writeable:
+        return torch.from_numpy(array).to(_TORCH_FLOATS[dtype]).numpy()  # NumPy's is some 30 times slower.
+    return array.astype(dtype)
+
+
+def to_torch(array: np.ndarray, host_dtype: str) -> torch.Tensor:
+    tensor = torch.from_numpy(converted(array, numpy_dtype(host_dtype)))
+    return tensor.bfloat16() if host_dtype == "bfloat16" else tensor
+
+
+@contextmanager
+def patched(owner: Any, **attributes: Any) -> Iterator[None]:
+    """Set attributes for the length of a block. What a class only inherited, it inherits again afterwards."""
+    inherited = {name for name in attributes if isinstance(owner, type) and name not in vars(owner)}
+    previous = {name: getattr(owner, name) for name in attributes}
+    try:
+        for name, value in attributes.items():
+            setattr(owner, name, value)
+        yield
+    finally:
+        for name, value in previous.items():
+            if name in inherited:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, value)

@@ -10,20 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ipu_kit.capture import torchscript
-from ipu_kit.capture.assembly import add_nodes, tensor_type
-from ipu_kit.capture.autograd import captured_functions
-from ipu_kit.capture.carried_state import CarriedState
 from ipu_kit.capture.dataflow import Dataflow
-from ipu_kit.capture.failures import raise_failure
-from ipu_kit.capture.findings import STATE_FIX, Findings
-from ipu_kit.capture.interceptor import Interceptor
-from ipu_kit.capture.model_state import ModelState, traced_copy
-from ipu_kit.capture.module_checks import ModuleChecks, preserved_generators
-from ipu_kit.capture.outputs import named_outputs, unused_name
-from ipu_kit.capture.shared_statistics import separate_statistics
+from ipu_kit.capture.findings import STATE_FIX, Findings, raise_failure
+from ipu_kit.capture.module.carried_state import CarriedState
+from ipu_kit.capture.module.checks import ModuleChecks, preserved_generators
+from ipu_kit.capture.module.outputs import named_outputs, unused_name
+from ipu_kit.capture.module.shared_statistics import separate_statistics
+from ipu_kit.capture.module.state import ModelState, traced_copy
 from ipu_kit.capture.sites import ScopeTracker
 from ipu_kit.capture.tensors import dtype_name, tensors_in, watched
+from ipu_kit.capture.trace import torchscript
+from ipu_kit.capture.trace.assembly import add_nodes, tensor_type
+from ipu_kit.capture.trace.autograd import captured_functions
+from ipu_kit.capture.trace.interceptor import Interceptor
 from ipu_kit.errors import ModelError, Problem, raise_problems
 from ipu_kit.graph.ir import Graph, Port, Weight
 from ipu_kit.graph.onnx_import import safe_name
@@ -93,7 +92,7 @@ class _Capture:
         for slot in self._state.slots:
             memory = self._flow.memory(slot.stand_in)
             memory.varying, memory.writable = slot.is_weight, slot.is_counter
-            memory.hollow = slot.is_weight and slot.original.is_meta
+            memory.from_meta = slot.is_weight and slot.original.is_meta
         self._inputs = self._fresh_inputs()
         self._checks = ModuleChecks(module, self._findings, self._inputs if batched else {})
         self._carried = CarriedState(module, self._flow)

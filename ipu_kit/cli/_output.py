@@ -17,8 +17,8 @@ from typing import Any, Callable, NoReturn
 import click
 
 from ipu_kit.errors import ConfigError, IpuKitError, MachineFault
+from ipu_kit.host.launch import is_first_process
 from ipu_kit.job.signals import Stopped
-from ipu_kit.runtime.launch import is_first_process
 
 FAILED, BAD_USAGE, REQUEUE = 1, 2, 75
 _EXIT_CODES = (((ConfigError, click.UsageError), BAD_USAGE), ((MachineFault, Stopped), REQUEUE))

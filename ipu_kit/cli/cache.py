@@ -16,7 +16,7 @@ from ipu_kit.cli._output import Report
 from ipu_kit.errors import ConfigError
 
 if TYPE_CHECKING:
-    from ipu_kit.runtime.cache import CacheEntry
+    from ipu_kit.host.cache import CacheEntry
 
 _SIZE = re.compile(r"(\d+\.?\d*) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
@@ -35,7 +35,7 @@ def command() -> None:
 @reporting
 def list_command(place: Path, config: str | None) -> Report:
     """List the entries of a cache folder, or of a job's cache."""
-    from ipu_kit.runtime.cache import list_entries
+    from ipu_kit.host.cache import list_entries
 
     folder = _cache_folder(place, config)
     return _report(folder, "entries", list_entries(folder), "In")
@@ -57,7 +57,7 @@ def prune_command(
     max_bytes = 0 if everything else None if max_size is None else _to_bytes(max_size)
     folder = _cache_folder(place, config)
 
-    from ipu_kit.runtime.cache import prune
+    from ipu_kit.host.cache import prune
 
     removed = prune(folder, older_than_days=older_than, max_bytes=max_bytes)
     return _report(folder, "removed", removed, "Removed from")

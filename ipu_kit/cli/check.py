@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 @click.option("--verify", is_flag=True, help="Also compare outputs and gradients with eager PyTorch.")
 def command(job: Job, verify: bool) -> Report:
     """List every problem of a job, with no IPU and no compile."""
-    from ipu_kit.job.checking import check
+    from ipu_kit.job.commands import check
 
     problems = check(job, verify=verify)
     data = {"problems": [problem.to_dict() for problem in problems]}

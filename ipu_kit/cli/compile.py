@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 @job_command("compile")
 def command(job: Job) -> Report:
     """Compile a job into strategy.cache_path, with no IPU."""
-    from ipu_kit.job.compiling import compile_job
+    from ipu_kit.job.commands import compile_job
 
     result = compile_job(job)
     lines = [

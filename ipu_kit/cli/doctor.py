@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 )
 def command(selftest: bool, device: str) -> Report:
     """Check the SDK, the partition and the device that would be used."""
-    from ipu_kit.runtime.diagnosis import diagnose
+    from ipu_kit.host.diagnosis import diagnose
 
     findings = diagnose()
     data: dict[str, Any] = {"findings": [asdict(finding) for finding in findings]}

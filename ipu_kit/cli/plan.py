@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 def command(job: Job, html: Path | None) -> Report:
     """Estimate memory and work on each IPU, with no IPU and no compile."""
     from ipu_kit.job.workload import build_arguments
-    from ipu_kit.plan.terminal import show
+    from ipu_kit.plan.report.terminal import show
 
     strategy, arguments = build_arguments(job)
     plan = strategy.plan(**arguments)

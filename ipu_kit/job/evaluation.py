@@ -8,14 +8,14 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from ipu_kit.errors import ConfigError, ModelError
+from ipu_kit.host.launch import current_launch
+from ipu_kit.job.data.splits import Batch, Rows
 from ipu_kit.job.metrics import Tally
 from ipu_kit.job.signals import StopRequest
-from ipu_kit.job.splits import Batch, Rows
 from ipu_kit.job.workload import Build
-from ipu_kit.runtime.launch import current_launch
 
 if TYPE_CHECKING:
-    from ipu_kit.runtime.session import Session
+    from ipu_kit.session.session import Session
 
 
 class Evaluator:

@@ -13,16 +13,16 @@ import numpy as np
 import torch
 
 from ipu_kit.capture.bundle import INDEX, Bundle
+from ipu_kit.config.yaml import dump_yaml
 from ipu_kit.errors import CheckpointError, ConfigError, IpuKitError
 from ipu_kit.job import settings
+from ipu_kit.job.data.sources import write_arrays
+from ipu_kit.job.data.splits import Batch, Rows, Split
 from ipu_kit.job.folder import RunFolder, find_checkpoint
 from ipu_kit.job.schema import Job
-from ipu_kit.job.sources import write_arrays
-from ipu_kit.job.splits import Batch, Rows, Split
 from ipu_kit.job.workload import Build, Workload
-from ipu_kit.runtime.checkpoint import read_checkpoint
-from ipu_kit.runtime.export import export_bundle
-from ipu_kit.strategy.yaml_io import dump_yaml
+from ipu_kit.prepare.export import export_bundle
+from ipu_kit.session.checkpoint import read_checkpoint
 
 _log = logging.getLogger(__name__)
 _ROWS_PER_READ = 256

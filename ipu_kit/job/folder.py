@@ -80,7 +80,7 @@ class RunFolder:
 
     def newest_whole_checkpoint(self) -> Saved | None:
         """None if there is no checkpoint at all."""
-        from ipu_kit.runtime.checkpoint import verify_checkpoint
+        from ipu_kit.session.checkpoint import verify_checkpoint
 
         paths = list(self.checkpoints().values())
         for path in reversed(paths):

@@ -12,17 +12,17 @@ from typing import Any, Union
 import numpy as np
 
 from ipu_kit.errors import ConfigError, IpuKitError
+from ipu_kit.host.launch import current_launch
+from ipu_kit.host.progress import terminal_bar
 from ipu_kit.job import settings
-from ipu_kit.job.course import saved_job
+from ipu_kit.job.data.sources import read_arrays, write_arrays
+from ipu_kit.job.data.splits import ArraySplit, Batch
 from ipu_kit.job.evaluation import finite_metrics, predictions
 from ipu_kit.job.folder import PREDICTIONS, RunFolder, find_checkpoint
 from ipu_kit.job.metrics import Tally
+from ipu_kit.job.run_state import saved_job
 from ipu_kit.job.schema import Job, require_job
-from ipu_kit.job.sources import read_arrays, write_arrays
-from ipu_kit.job.splits import ArraySplit, Batch
 from ipu_kit.job.workload import Workload, cache_report
-from ipu_kit.runtime.launch import current_launch
-from ipu_kit.runtime.progress import terminal_bar
 
 PathLike = Union[str, "os.PathLike[str]"]
 

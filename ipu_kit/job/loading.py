@@ -11,6 +11,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from ipu_kit.config.validation import validation_problems
+from ipu_kit.config.yaml import Document, read_yaml, select_config
 from ipu_kit.errors import ConfigError, Problem, raise_problems
 from ipu_kit.job import settings
 from ipu_kit.job.overrides import KeyPath, apply_overrides
@@ -18,7 +20,6 @@ from ipu_kit.job.paths import anchor_paths
 from ipu_kit.job.schema import Job
 from ipu_kit.strategy import IpuStrategy
 from ipu_kit.strategy.rules import config_problems
-from ipu_kit.strategy.yaml_io import Document, read_yaml, select_config, validation_problems
 
 _COMMAND_LINE = "command line"
 # Top-level keys that start like this only hold anchors.

@@ -6,10 +6,10 @@ import re
 from collections.abc import Sequence
 from typing import Any, List, Literal, Tuple, get_args, get_origin
 
+from ipu_kit.config.validation import alternatives, child_type, field_types
+from ipu_kit.config.yaml import parse_yaml
 from ipu_kit.errors import ConfigError
 from ipu_kit.job.schema import Job
-from ipu_kit.strategy.validation import alternatives, child_type, field_types
-from ipu_kit.strategy.yaml_io import parse_yaml
 
 KeyPath = Tuple[Any, ...]
 

@@ -6,7 +6,7 @@ import logging
 import sys
 import time
 
-from ipu_kit.runtime.progress import terminal_bar
+from ipu_kit.host.progress import terminal_bar
 
 _log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_LINES = 5.0

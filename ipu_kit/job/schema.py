@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Dict, List, Literal, Optional, Tuple
 from pydantic import BaseModel, ConfigDict, Field, GetJsonSchemaHandler, field_validator, model_validator
 
 from ipu_kit import optim
+from ipu_kit.config.types import STRICT
 from ipu_kit.errors import ConfigError
 from ipu_kit.job.schedule import DECAYS
-from ipu_kit.strategy.field_types import STRICT
 from ipu_kit.strategy.options import StrategyOptions
 
 # Built first, so that Job reuses this large schema instead of building it a second time.

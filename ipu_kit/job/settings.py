@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from ipu_kit.errors import ConfigError, Problem, raise_problems
+from ipu_kit.host.launch import current_launch
 from ipu_kit.job.schema import Job
-from ipu_kit.runtime.launch import current_launch
 from ipu_kit.strategy import IpuStrategy
 from ipu_kit.strategy.rules import config_problems
 

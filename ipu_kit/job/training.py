@@ -12,20 +12,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ipu_kit.errors import ModelError
-from ipu_kit.job.course import Course, plot_course
+from ipu_kit.host.launch import current_launch
+from ipu_kit.job.data.splits import Batch
 from ipu_kit.job.evaluation import Evaluator, finite_metrics
 from ipu_kit.job.folder import EVALUATIONS, METRICS, RunFolder, Saved
 from ipu_kit.job.metrics import Tally, describe_metrics
 from ipu_kit.job.progress import Progress
+from ipu_kit.job.run_state import RunState, plan_run
 from ipu_kit.job.schedule import rate_factor
 from ipu_kit.job.schema import Job, require_job
 from ipu_kit.job.signals import Stopped, StopRequest, handling_stop_signals
-from ipu_kit.job.splits import Batch
 from ipu_kit.job.workload import Build, Workload, cache_report
-from ipu_kit.runtime.launch import current_launch
 
 if TYPE_CHECKING:
-    from ipu_kit.runtime.session import Session
+    from ipu_kit.session.session import Session
 
 _log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def train(job: Job, *, resume: bool = False, overwrite: bool = False) -> dict[st
     with ExitStack() as stack:
         saved = _claim(folder, stack, resume=resume, overwrite=overwrite)
         builds = Workload(job).builds(training=True)
-        course = plot_course(job, builds["train"], saved.meta if saved else {})
+        course = plan_run(job, builds["train"], saved.meta if saved else {})
         trainer = _Trainer(job, builds["train"], course, stack.enter_context(builds["train"].open()))
         if saved:
             trainer.restore(saved.path)
@@ -63,7 +63,7 @@ def _claim(folder: RunFolder, stack: ExitStack, *, resume: bool, overwrite: bool
 
 
 class _Trainer:
-    def __init__(self, job: Job, build: Build, course: Course, session: Session) -> None:
+    def __init__(self, job: Job, build: Build, course: RunState, session: Session) -> None:
         self.job, self.build, self.course, self.session = job, build, course, session
         self.folder, self.launch = RunFolder(job.output_dir), current_launch()
         self.evaluator: Evaluator | None = None

@@ -11,15 +11,15 @@ import torch
 
 from ipu_kit.errors import ConfigError, ModelError
 from ipu_kit.job import settings
-from ipu_kit.job.binding import Binding, bind
+from ipu_kit.job.data.binding import Binding, bind
+from ipu_kit.job.data.sources import Sources
+from ipu_kit.job.data.splits import Split, seed_generators
 from ipu_kit.job.models import load_model, signature_of
 from ipu_kit.job.schema import Job
-from ipu_kit.job.sources import Sources
-from ipu_kit.job.splits import Split, seed_generators
 from ipu_kit.job.user_code import call_factory
 
 if TYPE_CHECKING:
-    from ipu_kit.runtime.session import Session
+    from ipu_kit.session.session import Session
     from ipu_kit.strategy import IpuStrategy
 
 _log = logging.getLogger(__name__)

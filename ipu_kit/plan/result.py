@@ -8,12 +8,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ipu_kit.config.types import plain
+from ipu_kit.config.yaml import dump_yaml
 from ipu_kit.errors import ConfigError, Problem
 from ipu_kit.plan.hardware import Target
 from ipu_kit.plan.schedule import Schedule
 from ipu_kit.quant.report import QuantizedLayer
-from ipu_kit.strategy.field_types import plain
-from ipu_kit.strategy.yaml_io import dump_yaml
 
 FORMAT_VERSION = 1
 LIKELY_FITS, TIGHT, TOO_LARGE = "likely_fits", "tight", "too_large"
@@ -136,7 +136,7 @@ class Plan:
 
     def to_html(self, path: str | os.PathLike[str] | None = None, *, title: str = "Memory plan") -> str:
         """One self-contained page, which is also written to `path` if one is given."""
-        from ipu_kit.plan.page import render_page
+        from ipu_kit.plan.report.page import render_page
 
         page = render_page(self, title)
         if path is not None:
@@ -148,12 +148,12 @@ class Plan:
         return page
 
     def __rich__(self) -> Any:
-        from ipu_kit.plan.terminal import renderable
+        from ipu_kit.plan.report.terminal import renderable
 
         return renderable(self)
 
     def __str__(self) -> str:
-        from ipu_kit.plan.terminal import as_text
+        from ipu_kit.plan.report.terminal import as_text
 
         return as_text(self)
 

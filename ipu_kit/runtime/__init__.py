@@ -1,1 +1,1 @@
-"""Builds sessions and runs them, on the Poplar SDK or on the emulator."""
+"""The entry points behind `IpuStrategy`, and the comparison with eager PyTorch."""

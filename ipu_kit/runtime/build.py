@@ -7,14 +7,16 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from ipu_kit.backends.base import open_backend
+from ipu_kit.backends.poptorch import options as poptorch_options
 from ipu_kit.errors import ConfigError, IpuKitError, Problem, raise_problems
-from ipu_kit.runtime.intake import Intake, Request, finish_intake, index_problems, lowered, take_in
-from ipu_kit.runtime.launch import Launch, current_launch
-from ipu_kit.runtime.opening import open_session
-from ipu_kit.runtime.planning import make_plan, memory_problems
-from ipu_kit.runtime.prepare import Prepared, prepare
-from ipu_kit.runtime.session import Session
+from ipu_kit.host.launch import Launch, current_launch
+from ipu_kit.prepare.advice import make_plan, memory_problems
+from ipu_kit.prepare.frontend import Lowered, capture, index_problems, lower
+from ipu_kit.prepare.prepared import Prepared, prepare
+from ipu_kit.prepare.request import Request
 from ipu_kit.runtime.verify import on_one_emulated_micro_batch, verify
+from ipu_kit.session.session import Session
 from ipu_kit.strategy.rules import config_problems
 
 if TYPE_CHECKING:
@@ -26,9 +28,9 @@ def build(strategy: IpuStrategy, model: Any, inputs: Any = None, **arguments: An
     request, launch = Request(model, inputs, **arguments), current_launch()
     strategy = _with_launchers_replicas(strategy, launch)
     with _listing_config_problems(strategy, request):
-        prepared = prepare(strategy, take_in(strategy, request), launch.world_size)
+        prepared = prepare(strategy, lower(strategy, capture(strategy, request)), launch.world_size)
     raise_problems(prepared.graph.problems or index_problems(prepared.lowered, request))
-    return open_session(prepared, request, launch)
+    return Session(prepared, open_backend(prepared, request, launch), request.module, launch)
 
 
 def check(
@@ -37,11 +39,11 @@ def check(
     request = Request(model, inputs, **arguments)
     try:
         with _listing_config_problems(strategy, request):
-            intake = lowered(strategy, request)
-            prepared = prepare(strategy, finish_intake(intake, request))
+            lowered = lower(strategy, capture(strategy, request))
+            prepared = prepare(strategy, lowered)
         in_data = [] if prepared.lowered.problems else index_problems(prepared.lowered, request)
         problems = [*prepared.graph.problems, *in_data, *memory_problems(prepared)]
-        return problems or (_verify(strategy, intake, request) if verify else [])
+        return problems or (_verify(strategy, lowered) if verify else [])
     except IpuKitError as error:
         return _problems_of(error)
 
@@ -49,20 +51,23 @@ def check(
 def plan(strategy: IpuStrategy, model: Any, inputs: Any = None, **arguments: Any) -> Plan:
     request = Request(model, inputs, **arguments)
     with _listing_config_problems(strategy, request):
-        intake = take_in(strategy, request)
-    return make_plan(strategy, intake)
+        lowered = lower(strategy, capture(strategy, request))
+        return make_plan(strategy, lowered)
 
 
-def prepare_all_outputs(strategy: IpuStrategy, intake: Intake, request: Request) -> Prepared:
-    """For a comparison, in training too. `intake` comes from `lowered`."""
-    names = [port.name for port in intake.graph.outputs]
-    return prepare(strategy, finish_intake(intake, replace(request, outputs=request.outputs or names)))
+def to_poptorch(strategy: IpuStrategy, *, training: bool) -> Any:
+    return poptorch_options.to_poptorch(strategy, training=training)
 
 
-def _verify(strategy: IpuStrategy, intake: Intake, request: Request) -> list[Problem]:
-    return verify(
-        on_one_emulated_micro_batch(prepare_all_outputs(strategy, intake, request)), request, intake.example
-    )
+def prepare_all_outputs(strategy: IpuStrategy, lowered: Lowered) -> Prepared:
+    """For a comparison, in training too."""
+    names = lowered.request.outputs or [port.name for port in lowered.graph.outputs]
+    return prepare(strategy, replace(lowered, request=replace(lowered.request, outputs=names)))
+
+
+def _verify(strategy: IpuStrategy, lowered: Lowered) -> list[Problem]:
+    prepared = on_one_emulated_micro_batch(prepare_all_outputs(strategy, lowered))
+    return verify(prepared, lowered.request, lowered.example)
 
 
 @contextmanager

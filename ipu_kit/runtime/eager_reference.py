@@ -13,10 +13,10 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ipu_kit.capture.example import Example
-from ipu_kit.capture.model_state import ModelState, traced_copy
-from ipu_kit.capture.outputs import named_outputs
+from ipu_kit.capture.module.outputs import named_outputs
+from ipu_kit.capture.module.state import ModelState, traced_copy
 from ipu_kit.graph.losses import LOSS_OUTPUT
-from ipu_kit.runtime.intake import Request
+from ipu_kit.prepare.request import Request
 
 _TORCH_LOSSES = {
     "cross_entropy": lambda scores, labels: functional.cross_entropy(

@@ -10,19 +10,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from ipu_kit.backends.base import open_backend
 from ipu_kit.capture.example import Example
+from ipu_kit.capture.tensors import to_numpy
 from ipu_kit.errors import ConfigError, Problem
 from ipu_kit.graph.ir import Graph, Node, Port
+from ipu_kit.host.launch import Launch
 from ipu_kit.optim import Optimizer
 from ipu_kit.optim.binding import BoundOptimizer
 from ipu_kit.optim.settings import StateSettings
+from ipu_kit.prepare.prepared import Prepared
+from ipu_kit.prepare.request import Request
 from ipu_kit.quant import quantization_report
-from ipu_kit.runtime.arrays import to_numpy
 from ipu_kit.runtime.eager_reference import Reference, run_eager
-from ipu_kit.runtime.intake import Request
-from ipu_kit.runtime.launch import Launch
-from ipu_kit.runtime.opening import open_session
-from ipu_kit.runtime.prepare import Prepared
+from ipu_kit.session.session import Session
 from ipu_kit.strategy import IpuStrategy
 
 _FP32_TOLERANCE, _FP16_TOLERANCE = 1e-4, 3e-2
@@ -138,7 +139,8 @@ def _run(probe: Prepared, request: Request, example: Example) -> tuple[dict[str,
             for port in probe.graph.outputs
         ],
     )
-    with open_session(replace(probe, graph=unconverted), request, Launch()) as session:
+    prepared, launch = replace(probe, graph=unconverted), Launch()
+    with Session(prepared, open_backend(prepared, request, launch), request.module, launch) as session:
         results = session.run(**{name: to_numpy(tensor, name) for name, tensor in example.tensors.items()})
         state = session.optimizer_state_dict("popart") if probe.optimizer else {}
     return results, {key.partition("___")[2]: velocity for key, velocity in state.items()}

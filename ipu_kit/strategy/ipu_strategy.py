@@ -7,19 +7,19 @@ import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ipu_kit.config.types import plain
+from ipu_kit.config.validation import reported, shown
 from ipu_kit.errors import ConfigError, IpuKitWarning, Problem, near_matches
 from ipu_kit.strategy import popart_types, strategy_files
-from ipu_kit.strategy.field_types import plain
 from ipu_kit.strategy.optimum import Translation
 from ipu_kit.strategy.optimum_schema import read_config
 from ipu_kit.strategy.options import MAPPING_OPTIONS, StrategyOptions
 from ipu_kit.strategy.paddle_aliases import ALIASES, as_paddle_value
 from ipu_kit.strategy.session_options import session_option_values
-from ipu_kit.strategy.validation import reported, shown
 
 if TYPE_CHECKING:
     from ipu_kit.plan import Plan
-    from ipu_kit.runtime.session import Session
+    from ipu_kit.session.session import Session
 
 
 class _UnknownOption(ConfigError, AttributeError):
@@ -233,7 +233,7 @@ class IpuStrategy:
 
     def to_poptorch(self, training: bool = True) -> Any:
         """The strategy as `poptorch.Options`."""
-        from ipu_kit.runtime.poptorch.options import to_poptorch
+        from ipu_kit.runtime.build import to_poptorch
 
         return to_poptorch(self.copy(), training=training)
 

@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any, Callable, TypeVar, cast
 
+from ipu_kit.config.validation import shown
 from ipu_kit.errors import ConfigError
 from ipu_kit.strategy.scope_patterns import split_path
 from ipu_kit.strategy.scope_recorder import ACTIVE_RECORDER
 from ipu_kit.strategy.scope_settings import validate_settings
-from ipu_kit.strategy.validation import shown
 
 # Followed by a scope's path, it is the key of that scope's settings among a node's outline attributes.
 BUILDER_KEY_PREFIX = "ipu_kit:"

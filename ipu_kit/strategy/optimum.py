@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from ipu_kit.config.validation import shown
 from ipu_kit.errors import ConfigError
 from ipu_kit.strategy.optimum_schema import OptimumConfig
-from ipu_kit.strategy.validation import shown
 
 # optimum knows each model's modules from its own code. These are the names that transformers uses.
 LAYERS = "**.{layer,layers,h,blocks}"

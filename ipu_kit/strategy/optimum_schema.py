@@ -10,11 +10,10 @@ from typing import Any, Dict, List, Literal, Optional, Union
 from pydantic import BaseModel, Field
 from typing_extensions import Annotated
 
+from ipu_kit.config.types import STRICT, Count, IpuCount, Proportion, expecting, plain
+from ipu_kit.config.validation import reported, shown
+from ipu_kit.config.yaml import Document, file_error, parse_yaml, read_text
 from ipu_kit.errors import ConfigError, near_matches
-from ipu_kit.strategy.field_types import STRICT, Count, IpuCount, Proportion, expecting, plain
-from ipu_kit.strategy.validation import reported, shown
-from ipu_kit.strategy.yaml_io import Document, parse_yaml
-from ipu_kit.strategy.yaml_text import file_error, read_text
 
 FILE_NAME = "ipu_config.json"
 # What transformers' base class writes into every config.

@@ -11,21 +11,12 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, create_m
 from pydantic.json_schema import SkipJsonSchema, WithJsonSchema
 from typing_extensions import Annotated, TypedDict
 
-from ipu_kit.strategy.field_types import (
-    STRICT,
-    Count,
-    IpuCount,
-    Positive,
-    Proportion,
-    Text,
-    expecting,
-    plain,
-)
+from ipu_kit.config.types import STRICT, Count, IpuCount, Positive, Proportion, Text, expecting, plain
+from ipu_kit.config.validation import shown
 from ipu_kit.strategy.paddle_aliases import REFUSED_NAMES, alias_fields, flatten_groups
 from ipu_kit.strategy.popart_patterns import check_patterns
 from ipu_kit.strategy.popart_types import check_popart_options, enum_member
 from ipu_kit.strategy.scope_settings import Scopes
-from ipu_kit.strategy.validation import shown
 
 # The options that are dicts, empty by default, which users may edit in place.
 MAPPING_OPTIONS = ("scopes", "popart_options", "patterns", "custom_ops")

@@ -10,9 +10,9 @@ from pydantic import BeforeValidator, Field
 from typing_extensions import Annotated
 
 from ipu_kit import spec
+from ipu_kit.config.validation import check_entries, shown
 from ipu_kit.errors import near_matches
 from ipu_kit.strategy import popart_types
-from ipu_kit.strategy.validation import check_entries, shown
 
 # These are options in their own right, declared in `options.py`.
 _OWN_OPTIONS = (

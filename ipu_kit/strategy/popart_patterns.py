@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from ipu_kit.config.validation import check_entries
 from ipu_kit.errors import near_matches
-from ipu_kit.strategy.validation import check_entries
 
 MANDATORY_PATTERNS = frozenset(
     """

@@ -8,8 +8,8 @@ from functools import lru_cache
 from typing import Any
 
 from ipu_kit import spec
+from ipu_kit.config.validation import check_entries, shown
 from ipu_kit.errors import near_matches
-from ipu_kit.strategy.validation import check_entries, shown
 
 INTEGER_RANGES = {
     "int": (-(2**31), 2**31 - 1),

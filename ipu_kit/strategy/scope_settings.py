@@ -9,9 +9,9 @@ from typing import Any, Dict, List, Literal, Union
 from pydantic import AfterValidator, Field, TypeAdapter, WrapValidator
 from typing_extensions import Annotated, Required, TypedDict
 
-from ipu_kit.strategy.field_types import STRICT, Count, Index, Proportion, Text, expecting, plain
+from ipu_kit.config.types import STRICT, Count, Index, Proportion, Text, expecting, plain
+from ipu_kit.config.validation import reported
 from ipu_kit.strategy.scope_patterns import check_pattern
-from ipu_kit.strategy.validation import reported
 
 CUT_SETTINGS = ("ipu", "stage", "chunk_id")
 PER_CHANNEL = -1

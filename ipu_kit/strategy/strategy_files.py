@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ipu_kit.config.validation import reported, shown
+from ipu_kit.config.yaml import dump_yaml, read_yaml, select_config
 from ipu_kit.errors import ConfigError, IpuKitWarning
 from ipu_kit.strategy.options import StrategyOptions, with_paths_under
-from ipu_kit.strategy.validation import reported, shown
-from ipu_kit.strategy.yaml_io import dump_yaml, read_yaml, select_config
 
 FORMAT_VERSION = 1
 _JOB_KEYS = ("model", "strategy")

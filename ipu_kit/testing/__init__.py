@@ -37,8 +37,9 @@ def assert_matches_torch(
     __tracebackhide__ = True
     from ipu_kit.capture.example import read_example
     from ipu_kit.optim import Optimizer
+    from ipu_kit.prepare.frontend import capture, lower
+    from ipu_kit.prepare.request import Request
     from ipu_kit.runtime.build import prepare_all_outputs
-    from ipu_kit.runtime.intake import Request, lowered
     from ipu_kit.runtime.verify import verify
     from ipu_kit.strategy import IpuStrategy
 
@@ -50,7 +51,7 @@ def assert_matches_torch(
     strategy = IpuStrategy(device="emulator") if strategy is None else strategy.copy()
     optimizer = Optimizer("sgd") if optimizer is None and loss is not None else optimizer
     request = Request(model, inputs, loss, target, optimizer, outputs)
-    prepared = prepare_all_outputs(strategy, lowered(strategy, request), request)
+    prepared = prepare_all_outputs(strategy, lower(strategy, capture(strategy, request)))
     raise_problems(prepared.graph.problems)
     example = read_example(inputs, request.module, has_loss=loss is not None, target=target)
     differences = verify(prepared, request, example, rtol=rtol, atol=atol)

@@ -16,9 +16,9 @@ import torch
 from torch import nn
 
 from ipu_kit.errors import IpuKitError, IpuKitWarning, MachineFault
+from ipu_kit.host.devices import choose_device
+from ipu_kit.host.launch import Launch
 from ipu_kit.optim import Optimizer
-from ipu_kit.runtime.devices import choose_device
-from ipu_kit.runtime.launch import Launch
 from ipu_kit.strategy import IpuStrategy
 from ipu_kit.testing import assert_matches_torch
 

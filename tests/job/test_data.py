@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from ipu_kit.errors import ConfigError, IpuKitError, ModelError
-from ipu_kit.job.binding import bind
+from ipu_kit.job.data.binding import bind
+from ipu_kit.job.data.sources import Sources
+from ipu_kit.job.data.splits import DatasetSplit, Rows
 from ipu_kit.job.models import signature_of
 from ipu_kit.job.schema import Data
-from ipu_kit.job.sources import Sources
-from ipu_kit.job.splits import DatasetSplit, Rows
 
 
 def splits(**keys):

@@ -6,12 +6,12 @@ from typing import get_args
 import pytest
 from support.cli import write_job
 
+from ipu_kit.config.yaml import dump_yaml
 from ipu_kit.errors import ConfigError
 from ipu_kit.graph import losses
 from ipu_kit.job import load_job, settings
 from ipu_kit.job.loading import json_schema
 from ipu_kit.job.schema import LossName
-from ipu_kit.strategy.yaml_io import dump_yaml
 
 ROOT = Path(__file__).parents[2]
 SHIPPED = [

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ipu_kit.job.order import Position, RowOrder
+from ipu_kit.job.data.order import Position, RowOrder
 
 ORDER = RowOrder(rows=50, batch=12, seed=3, accumulation=2)
 

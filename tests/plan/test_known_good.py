@@ -3,22 +3,23 @@
 from support import reference_models as models
 
 import ipu_kit as ik
-from ipu_kit.runtime.intake import Request, take_in
-from ipu_kit.runtime.planning import make_plan
+from ipu_kit.prepare.advice import make_plan
+from ipu_kit.prepare.frontend import capture, lower
+from ipu_kit.prepare.request import Request
 
 
 def test_gpt2_fits_and_is_split_no_worse_than_by_graphcore():
     config = models.KNOWN_GOOD["gpt2-small-1024"]
     strategy, arguments = models.rebuilt(config)
-    intake = take_in(strategy, Request(**arguments))
+    lowered = lower(strategy, capture(strategy, Request(**arguments)))
     uncut = {
         pattern: given
         for pattern, given in strategy.scopes.items()
         if pattern not in models.vendor_cuts(config)
     }
     theirs, ours = (
-        make_plan(strategy, intake),
-        make_plan(strategy.copy(auto_split=True, scopes=uncut), intake),
+        make_plan(strategy, lowered),
+        make_plan(strategy.copy(auto_split=True, scopes=uncut), lowered),
     )
     assert "too_large" not in (theirs.verdict, ours.verdict)
     assert max(stage.flops for stage in ours.stages) <= max(stage.flops for stage in theirs.stages)

@@ -18,8 +18,9 @@ from torch import nn
 
 import ipu_kit as ik
 from ipu_kit.parallel import MixtureOfExperts
-from ipu_kit.runtime.intake import Request, take_in
-from ipu_kit.runtime.prepare import prepare
+from ipu_kit.prepare.frontend import capture, lower
+from ipu_kit.prepare.prepared import prepare
+from ipu_kit.prepare.request import Request
 
 AUTO = {"auto_split": True, "enable_pipelining": True, "accumulation_factor": 16, "micro_batch_size": 1}
 
@@ -211,7 +212,7 @@ def test_inserted_nodes_carry_the_chunk_of_the_node_that_they_serve():
     model.head.bias.requires_grad_(False)
     strategy = emulated(**{**AUTO, "auto_split": False}, enable_fp16=True, scopes=CHUNKS)
     request = Request(model, rows(1), "cross_entropy", optimizer=ik.Optimizer("sgd", lr=0.1))
-    nodes = prepare(strategy, take_in(strategy, request)).graph.nodes
+    nodes = prepare(strategy, lower(strategy, capture(strategy, request))).graph.nodes
     assert {"Cast", "Detach", "Identity"} <= {node.op for node in nodes}
     for node in nodes:
         assert node.placement.chunk_id == (0 if str(node.scope).startswith(("embed", "blocks.0")) else 1)

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from ipu_kit import ConfigError, IpuKitWarning, IpuStrategy
-from ipu_kit.strategy.yaml_io import dump_yaml, parse_yaml
+from ipu_kit.config.yaml import dump_yaml, parse_yaml
 
 NAMED = """\
 base: &base

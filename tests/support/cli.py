@@ -9,7 +9,7 @@ import numpy as np
 from click.testing import CliRunner
 
 from ipu_kit.cli import main
-from ipu_kit.strategy.yaml_io import dump_yaml
+from ipu_kit.config.yaml import dump_yaml
 
 COMMAND = [sys.executable, "-m", "ipu_kit"]
 

@@ -9,7 +9,7 @@ import torch
 from support.small_models import emulated
 from torch import nn
 
-from ipu_kit.capture.outputs import named_outputs
+from ipu_kit.capture.module.outputs import named_outputs
 
 ACCUMULATION = 5  # enough for three pipeline stages
 

@@ -18,6 +18,6 @@ from ipu_kit.capture.rewrites import (  # noqa: F401
     sampling,
 )
 from ipu_kit.capture.rewrites.promotion import promoted
-from ipu_kit.capture.rewrites.table import OnnxOp, Refusal, find_rewrite
+from ipu_kit.capture.rewrites.table import OnnxOp, find_rewrite
 
-__all__ = ["OnnxOp", "Refusal", "find_rewrite", "promoted"]
+__all__ = ["OnnxOp", "find_rewrite", "promoted"]

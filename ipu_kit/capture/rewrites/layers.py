@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ipu_kit.capture.rewrites.table import OnnxOp, Refusal, along, rewrites
+from ipu_kit.capture.findings import Refusal
+from ipu_kit.capture.rewrites.table import OnnxOp, along, rewrites
 
 
 @rewrites("scaled_dot_product_attention")

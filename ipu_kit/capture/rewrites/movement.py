@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ipu_kit.capture.rewrites.table import REWRITES, OnnxOp, Refusal, along, rewrites
+from ipu_kit.capture.findings import Refusal
+from ipu_kit.capture.rewrites.table import REWRITES, OnnxOp, along, rewrites
 from ipu_kit.capture.tensors import map_tensors, tensors_in
 
 

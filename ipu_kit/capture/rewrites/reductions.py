@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ipu_kit.capture.rewrites.table import REWRITES, Refusal, along, rewrites
+from ipu_kit.capture.findings import Refusal
+from ipu_kit.capture.rewrites.table import REWRITES, along, rewrites
 
 
 def _axes(input: Tensor, dim: int | Sequence[int] | None) -> list[int]:

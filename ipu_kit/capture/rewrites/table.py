@@ -16,10 +16,6 @@ REWRITES: dict[str, Callable[..., Any]] = {}
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 
-class Refusal(Exception):
-    """A call that no graph can hold. Its arguments are the message, the fix and, optionally, the kind."""
-
-
 @dataclass(frozen=True)
 class OnnxOp:
     """A rewrite's answer that the call is exactly this ONNX operator. Omitted inputs come last."""

@@ -1,0 +1,1 @@
+"""Compiles a prepared graph and runs it, through PopART or PopTorch."""

@@ -1,0 +1,193 @@
+"""What both backends compile, and the key under which the executable is cached.
+
+It loads no torch, since the process that compiles imports it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import importlib
+import json
+import warnings
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from ipu_kit.errors import ConfigError, IpuKitWarning, ModelError
+from ipu_kit.files import file_checksum
+from ipu_kit.graph.onnx_export import to_onnx
+from ipu_kit.host.devices import Device
+from ipu_kit.host.engine_options import engine_options
+from ipu_kit.host.launch import Launch
+from ipu_kit.optim.popart_optimizer import make_popart_optimizer
+from ipu_kit.strategy.session_options import make_session_options, session_option_values
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+    from ipu_kit.prepare.prepared import Prepared
+
+
+@dataclass(frozen=True)
+class Program:
+    """All that a PopART session is made from, besides the model file and the device.
+
+    It is plain JSON, so that a child process can compile exactly what the parent will load.
+    """
+
+    anchors: list[str]
+    batches_per_step: int
+    loss: str | None
+    optimizer: dict[str, Any] | None
+    options: dict[str, Any]
+    patterns: dict[str, bool]
+    libraries: list[str]  # shared objects with custom operators
+    under_poprun: bool = False
+
+    def open(self, popart: ModuleType, model: Path, device: Any, cache: Path | None) -> Any:
+        """A session that is not yet compiled."""
+        for library in self.libraries:
+            try:
+                ctypes.CDLL(library)
+            except OSError as error:
+                raise ConfigError(f"The custom operator library cannot be loaded: {error}") from error
+        caching = {"enableEngineCaching": cache is not None, **({"cachePath": str(cache)} if cache else {})}
+        options = make_session_options(popart, {**self.options, **caching})
+        if self.under_poprun:
+            importlib.import_module("popdist.popart").configureSessionOptions(options)
+        patterns = popart.Patterns()
+        for name, enabled in self.patterns.items():
+            patterns.enablePattern(name, enabled)
+        anchors = {name: popart.AnchorReturnType("All") for name in self.anchors}
+        arguments = {
+            "fnModel": str(model),
+            "dataFlow": popart.DataFlow(self.batches_per_step, anchors),
+            "deviceInfo": device,
+            "patterns": patterns,
+            "userOptions": options,
+        }
+        if self.optimizer is None:
+            return popart.InferenceSession(**arguments)
+        optimizer = make_popart_optimizer(popart, self.optimizer)
+        return popart.TrainingSession(loss=self.loss, optimizer=optimizer, **arguments)
+
+
+def export_model(prepared: Prepared, **options: Any) -> ModelProto:
+    sharded, pipelined = prepared.ipus_per_replica > 1, prepared.strategy.enable_pipelining
+    return to_onnx(prepared.graph, virtual_graphs=sharded, pipeline_stages=pipelined, **options)
+
+
+def describe_program(prepared: Prepared, device: Device, launch: Launch) -> Program:
+    graph, step = prepared.graph, prepared.step
+    return Program(
+        anchors=list(dict.fromkeys(port.tensor for port in graph.outputs)),
+        batches_per_step=step.batches_per_step * (1 if graph.training else step.accumulation_factor),
+        loss=graph.loss,
+        optimizer=prepared.describe_optimizer(),
+        options=_options(prepared, device, launch),
+        patterns=dict(prepared.strategy.patterns),
+        libraries=_load_custom_ops(prepared, device),
+        under_poprun=launch.launcher == "poprun" and device.kind == "ipu",
+    )
+
+
+def _options(prepared: Prepared, device: Device, launch: Launch) -> dict[str, Any]:
+    strategy, training = prepared.strategy, prepared.graph.training
+    if prepared.optimizer is not None:  # One from poptorch.optim can ask for clipping itself.
+        strategy = strategy.copy(
+            max_grad_norm=prepared.state_settings.merged_with(prepared.optimizer.spec).max_grad_norm
+        )
+    options = session_option_values(
+        strategy,
+        training=training,
+        ipus_per_replica=prepared.ipus_per_replica,
+        pipelined=strategy.enable_pipelining,
+    )
+    engine = engine_options(options.pop("engineOptions", {}), strategy.profile_dir)
+    if engine:
+        options["engineOptions"] = engine
+    if strategy.profile_dir is not None and device.emulated:
+        warnings.warn(
+            "profile_dir stays empty: only Poplar can write a profile.", IpuKitWarning, stacklevel=2
+        )
+    if launch.launcher == "torchrun" and training:
+        options["enableDistributedReplicatedGraphs"] = True
+        options["globalReplicationFactor"] = prepared.step.replicas * launch.world_size
+        options["globalReplicaOffset"] = prepared.step.replicas * launch.rank
+    return options
+
+
+def _load_custom_ops(prepared: Prepared, device: Device) -> list[str]:
+    """Hand the emulator its torch functions, or else list the libraries for the SDK."""
+    ops = prepared.strategy.custom_ops
+    if not device.emulated:
+        paths = [Path(op["library"]).expanduser().absolute() for op in ops.values() if op["library"]]
+        for path in paths:
+            if not path.is_file():
+                raise ConfigError(f"The custom operator library {path} does not exist. Build it first.")
+        return list(dict.fromkeys(map(str, paths)))
+    used = {(node.domain, node.op) for node in prepared.graph.nodes}
+    for name, op in ops.items():
+        if op["function"] is not None:
+            device.popart().register_custom_op(op["domain"], op["popart_op"], op["function"])
+        elif (op["domain"], op["popart_op"]) in used:
+            raise ModelError(
+                f"The emulator cannot run the compiled custom operator {name!r}. Give it a torch function that "
+                f"computes the same: add_custom_op({name!r}, ..., function=...)."
+            )
+    return []
+
+
+def cache_key(prepared: Prepared, program: Program, device: Device, launch: Launch) -> dict[str, Any]:
+    """All that shapes the executable, in parts small enough to say what changed. Weights' values do not."""
+    graph = prepared.graph
+    model = export_model(prepared, with_weights=False).graph
+    constants = [node for node in model.node if node.op_type == "Constant"]
+    operators = [node for node in model.node if node.op_type != "Constant"]
+    key = {
+        "mode": "training" if graph.training else "inference",
+        **{
+            f"input {port.name}": f"{graph.types[port.tensor].dtype} {list(graph.types[port.tensor].shape)}"
+            for port in graph.inputs
+        },
+        "outputs": [port.name for port in graph.outputs],
+        "operators per IPU": dict(sorted(Counter(node.placement.ipu for node in graph.nodes).items())),
+        "the graph": _digest(*operators, *model.initializer, *model.input, *model.output),
+        "the values of constants": _digest(*constants),
+        "batches per step": program.batches_per_step,
+        **{f"optimizer {name}": _fixed_part(value) for name, value in (program.optimizer or {}).items()},
+        **program.options,
+        "patterns": program.patterns,
+        "custom operator libraries": [file_checksum(Path(library)) for library in program.libraries],
+        "IPUs": device.num_ipus,
+        "IPU version": device.ipu_version,
+        "processes": launch.world_size,
+        "compiler": "emulator" if device.emulated else device.popart().versionString(),
+    }
+    return json.loads(json.dumps(key))
+
+
+def cache_summary(prepared: Prepared, device: Device) -> str:
+    graph = prepared.graph
+    shapes = ", ".join(f"{port.name} {list(graph.types[port.tensor].shape)}" for port in graph.inputs)
+    compiler = "the emulator" if device.emulated else device.ipu_version
+    return f"{'training' if graph.training else 'inference'} on {device.num_ipus} x {compiler}: {shapes}"
+
+
+def _digest(*messages: Any) -> str:
+    digest = hashlib.sha256()
+    for message in messages:
+        digest.update(message.SerializeToString())
+    return digest.hexdigest()
+
+
+def _fixed_part(value: Any) -> Any:
+    """Without the [value, is constant] pairs that PopART streams in at run time, such as the learning rate."""
+    if isinstance(value, dict):
+        return {name: _fixed_part(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return "streamed" if value[1:] == [False] else [_fixed_part(item) for item in value]
+    return value

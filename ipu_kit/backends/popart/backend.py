@@ -1,0 +1,197 @@
+"""Drives one PopART session: its steps, its variables, and its hold on the device."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from ipu_kit.backends.base import first_seed, is_random
+from ipu_kit.backends.executable import export_model
+from ipu_kit.backends.popart.compiler import Compiler
+from ipu_kit.errors import DeviceError
+from ipu_kit.graph.ir import TensorType
+from ipu_kit.host import hardware
+from ipu_kit.host.devices import Device
+from ipu_kit.host.faults import translate, translated_errors
+from ipu_kit.host.launch import Launch
+from ipu_kit.optim.popart_optimizer import make_popart_optimizer
+from ipu_kit.prepare.prepared import Prepared, state_variables
+
+_LOSS_SCALE_FACTOR = "lossScaleUpdateFactor"
+
+
+class PopartBackend:
+    def __init__(self, prepared: Prepared, device: Device, launch: Launch) -> None:
+        graph = prepared.graph
+        self.device = device
+        self._prepared, self._popart = prepared, device.popart()
+        self._model_file = self._write_model()
+        compiler = Compiler(prepared, device, launch, self._model_file)
+        compiler.compile()
+        self.cache_status = compiler.cache_status
+        self._session, self._device_info = compiler.session, compiler.device_info
+
+        anchored = (port.tensor for port in graph.outputs)
+        self._anchors = {
+            name: TensorType(graph.types[name].dtype, (prepared.step.micro_batches, *graph.types[name].shape))
+            for name in anchored
+        }
+        consumers = graph.consumers()
+        # PopART drops an input that nothing reads, and warns if it is fed all the same.
+        self._unread = [
+            port.tensor
+            for port in graph.inputs
+            if not consumers[port.tensor] and port.tensor not in self._anchors
+        ]
+        self._variables = {**{name: graph.types[name] for name in graph.weights}, **state_variables(prepared)}
+        self._scales_itself = graph.training and prepared.strategy.loss_scaling == "auto"
+        if self._scales_itself and self._session is not None:
+            dtype = np.dtype(self._session.getInfo(_LOSS_SCALE_FACTOR).data_type_lcase())
+            self._variables[_LOSS_SCALE_FACTOR] = TensorType(dtype, ())
+
+        self._is_random = is_random(prepared)
+        self._first_replica = prepared.step.replicas * launch.rank if graph.training else 0
+        self._attached = False
+        self._trained = False  # since the last upload, so that PopART's host copies are out of date
+        self._parked: dict[str, np.ndarray] = {}  # while detached: variables to upload on attaching
+        self._random_state: dict[str, Any] = {"seed": first_seed(prepared, launch)}
+        self._needs_broadcast = graph.training and launch.world_size > 1
+
+    def _write_model(self) -> Path:
+        """A file, which the compiling child reads too, spares holding the weights in memory twice more."""
+        try:
+            folder = Path(tempfile.mkdtemp(prefix="ipu_kit-"))
+            weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+            model = export_model(self._prepared, external_data_dir=folder)
+            (folder / "model.onnx").write_bytes(model.SerializeToString())
+        except OSError as error:
+            raise DeviceError(
+                f"The model cannot be written for PopART: {error}. Point TMPDIR at free space."
+            ) from error
+        return folder / "model.onnx"
+
+    def onnx_model(self) -> onnx.ModelProto:
+        return onnx.load(str(self._model_file), load_external_data=False)
+
+    def run(self, streams: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        if not self._attached:
+            self.attach()
+        if self._unread:
+            streams = {name: array for name, array in streams.items() if name not in self._unread}
+        anchors = {name: np.empty(type_.shape, type_.dtype) for name, type_ in self._anchors.items()}
+        self._trained = self._prepared.graph.training
+        try:
+            self._session.run(self._popart.PyStepIO(streams, anchors))
+        except Exception as error:
+            raise translate(self._popart, error, "The step") from error
+        return anchors
+
+    def read(self, names: Collection[str]) -> dict[str, np.ndarray]:
+        if not self._attached:
+            return {name: self._parked[name].copy() for name in names}
+        arrays = {name: np.empty(self._variables[name].shape, self._variables[name].dtype) for name in names}
+        if arrays:
+            with translated_errors(self._popart, "Reading the weights"):
+                self._session.weightsToHost()
+                self._session.readWeights(self._popart.PyWeightsIO(arrays))
+        return arrays
+
+    def write(self, arrays: Mapping[str, np.ndarray]) -> None:
+        arrays = {
+            name: np.array(array, self._variables[name].dtype, order="C") for name, array in arrays.items()
+        }
+        if not self._attached:
+            self._parked.update(arrays)
+            return
+        # PopART uploads every variable from its host copies, which would roll the others back.
+        others = self.read([name for name in self._variables if name not in arrays]) if self._trained else {}
+        with translated_errors(self._popart, "Writing the weights"):
+            self._upload({**others, **arrays})
+
+    def _upload(self, arrays: Mapping[str, np.ndarray]) -> None:
+        if arrays:
+            self._session.writeWeights(self._popart.PyWeightsIO(dict(arrays)))
+        if self._needs_broadcast:
+            self._session.broadcastWeights(0)
+        self._session.weightsFromHost()
+        self._trained = self._needs_broadcast = False
+
+    def update_optimizer(self) -> None:
+        description = self._prepared.describe_optimizer()
+        if description is not None and self._attached:
+            with translated_errors(self._popart, "Updating the optimizer"):
+                self._session.updateOptimizerFromHost(make_popart_optimizer(self._popart, description))
+
+    def hidden_state(self) -> dict[str, Any]:
+        state = self._read_random_state()
+        if self._scales_itself:
+            state["loss_scale_factor"] = float(self.read([_LOSS_SCALE_FACTOR])[_LOSS_SCALE_FACTOR])
+        return state
+
+    def set_hidden_state(self, state: Mapping[str, Any]) -> None:
+        if self._scales_itself and "loss_scale_factor" in state:
+            self.write({_LOSS_SCALE_FACTOR: np.array(state["loss_scale_factor"])})
+        if "seed" in state:
+            own = self._read_random_state()
+            # The generator's state has one entry for each tile, so it fits only a device of the same size.
+            fits = len(state.get("generator", ())) == len(own.get("generator", ()))
+            self._random_state = {key: state[key] for key in own if key == "seed" or fits}
+            if self._attached:
+                self._write_random_state()
+
+    def _read_random_state(self) -> dict[str, Any]:
+        if not self._attached or not self._is_random:
+            return dict(self._random_state)
+        with translated_errors(self._popart, "Reading the random state"):
+            # Each replica adds its index to the seed that is set, and the first one's is read back.
+            state = {"seed": (self._session.getRandomSeed() - self._first_replica) % 2**64}
+            if self._prepared.graph.training and self._prepared.strategy.enable_stochastic_rounding:
+                state["generator"] = list(self._session.getRNGState())
+        return state
+
+    def _write_random_state(self) -> None:
+        if not self._is_random:  # PopART has no seed then, and prints a warning if given one.
+            return
+        with translated_errors(self._popart, "Setting the random state"):
+            self._session.setRandomSeed(self._random_state["seed"])
+            if "generator" in self._random_state:
+                self._session.setRNGState(self._random_state["generator"])
+
+    def attach(self) -> None:
+        if self._attached:
+            return
+        with translated_errors(self._popart, "Attaching"):
+            if not self._device_info.isAttached:
+                hardware.reattach(self._device_info, self.device, self._prepared.strategy.attach_timeout)
+            self._session.loadEngineAndConnectStreams()
+            self._upload(self._parked)
+        self._attached, self._parked = True, {}
+        if hardware.is_hardware_like(self.device):
+            hardware.holders.add(self)
+        # A cached executable brings the seed and the learning rate of the session that compiled it.
+        self._write_random_state()
+        self.update_optimizer()
+
+    def detach(self) -> None:
+        if self._attached:
+            self._parked, self._random_state = self.read(self._variables), self._read_random_state()
+            self._release()
+
+    def close(self) -> None:
+        if self._device_info is not None:
+            self._release()
+        self._session = self._device_info = None
+        self._parked = {}
+
+    def _release(self) -> None:
+        self._attached = False
+        hardware.holders.discard(self)
+        with translated_errors(self._popart, "Detaching"):
+            self._device_info.detach()

@@ -1,0 +1,63 @@
+"""The process that compiles: `python -m ipu_kit.backends.popart.compile_child REQUEST.json`.
+
+It leaves the executable in the cache and PopART's progress lines on stderr. A failure is written beside the
+request, for the parent to raise.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from ipu_kit.backends.executable import Program
+from ipu_kit.errors import IpuKitError
+from ipu_kit.host.devices import Device, visible_hardware
+from ipu_kit.host.faults import translated_errors
+
+FAILURE_FILE = "failure.json"
+
+
+def compile_offline(program: Program, model: Path, device: Device, cache: Path) -> None:
+    popart = device.popart()
+    with translated_errors(popart, "Compiling"):
+        program.open(popart, model, _offline_target(device), cache).prepareDevice(False)
+
+
+def _offline_target(device: Device) -> Any:
+    """PopART hashes an offline copy of the visible hardware as it hashes the hardware itself."""
+    popart = device.popart()
+    hardware = visible_hardware(popart, device.num_ipus)
+    if hardware:
+        return popart.DeviceManager().createOfflineIpuFromDeviceInfo(hardware[0])
+    options = {"numIPUs": device.num_ipus, "ipuVersion": device.ipu_version}
+    return popart.DeviceManager().createOfflineIPUDevice(options)
+
+
+def _end_with_parent() -> None:
+    """The parent holds stdin open. No Python runs here during a compile, so a shell watches for it to close."""
+    if os.getpgrp() == os.getpid():
+        subprocess.Popen(
+            ["sh", "-c", "read _; kill -9 0"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
+
+
+def main(request_file: Path) -> int:
+    request = json.loads(request_file.read_text(encoding="utf-8"))
+    _end_with_parent()
+    device = Device(**request["device"])
+    device.popart().getLogger("devicex").setLevel("INFO")
+    try:
+        compile_offline(Program(**request["program"]), Path(request["model"]), device, Path(request["cache"]))
+    except IpuKitError as error:
+        failure = {"error": type(error).__name__, "message": str(error)}
+        request_file.with_name(FAILURE_FILE).write_text(json.dumps(failure), encoding="utf-8")
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))

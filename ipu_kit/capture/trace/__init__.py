@@ -1,0 +1,1 @@
+"""The tracer: records the torch calls of one forward pass as graph nodes."""

@@ -1,0 +1,133 @@
+"""Keeps each tensor bound to the graph value that it really holds.
+
+The tracer knows nothing of aliases, so a write through a view would reach neither the tensor it was taken from
+nor the other views. Here every write becomes a new value of the whole tensor, and a view that is out of date is
+read from that again when it is next used.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ipu_kit.capture.dataflow import Dataflow
+from ipu_kit.capture.findings import Findings
+from ipu_kit.capture.trace import views
+from ipu_kit.capture.trace.torchscript import Symbolic, Tracer, onnx_symbolic
+from ipu_kit.spec import GRAPHCORE_DOMAIN
+
+
+@dataclass
+class _Record:
+    whole: Tensor | None = None  # the tensor that this one is a view of
+    detached: bool = False  # from the gradient of `whole`
+    revision: int = 0  # writes to this tensor; for a view, the writes to `whole` that its value reflects
+    constant: tuple[Any, Any] | None = None  # the state of its memory, and the value made from it
+
+
+class Bindings:
+    """Its methods expect the tracer paused and `intercepting` off. They turn the latter on to add operators."""
+
+    def __init__(
+        self, tracer: Tracer, flow: Dataflow, findings: Findings, intercepting: AbstractContextManager[Any]
+    ) -> None:
+        self._tracer = tracer
+        self._flow = flow
+        self._findings = findings
+        self._intercepting = intercepting
+        self._records = WeakIdKeyDictionary()
+
+    def _record(self, tensor: Tensor) -> _Record:
+        return self._records.setdefault(tensor, _Record())
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        whole = self._record(tensor).whole
+        return tensor if whole is None else whole
+
+    def note_view(self, view: Tensor, parent: Tensor, *, detached: bool) -> None:
+        whole = self.whole(parent)
+        if view is not whole:
+            detached = detached or self._record(parent).detached
+            self._records[view] = _Record(whole, detached, self._record(whole).revision)
+
+    def value(self, tensor: Tensor) -> Any:
+        """Bring the tensor's binding up to date, and return it."""
+        record, memory = self._record(tensor), self._flow.memory(tensor)
+        if not memory.varying:
+            return self._constant(tensor, record, memory.writes)
+        if record.whole is not None and record.revision != self._record(record.whole).revision:
+            self._read_again(tensor, record.whole, record)
+        with self._tracer.recording():
+            value = self._tracer.value(tensor)
+        if value is not None:
+            return value
+        self._findings.report(
+            "A tensor here was computed out of the tracer's sight, so it would keep the example's values.",
+            "Compute it with torch operators: not in an extension, with vmap, or by wrapping a tensor anew.",
+        )
+        return self._constant(tensor, record, memory.writes)
+
+    def bind(self, tensor: Tensor, value: Any) -> None:
+        with self._tracer.recording():
+            self._tracer.bind(tensor, value)
+
+    def emit(self, results: Sequence[Tensor], inputs: Sequence[Tensor], symbolic: Symbolic) -> None:
+        values = [self.value(tensor) for tensor in inputs]
+        with self._tracer.recording(self._findings.site()):
+            self._tracer.emit(results, values, symbolic)
+
+    def detach(self, tensor: Tensor) -> Tensor:
+        """`tensor.detach()`, with a Detach node if a gradient would otherwise pass."""
+        result = tensor.detach()
+        if tensor.requires_grad and self._flow.varies(tensor):
+            self.emit([result], [tensor], onnx_symbolic(f"{GRAPHCORE_DOMAIN}::Detach", {}))
+        else:
+            self.bind(result, self.value(tensor))
+        self.note_view(result, tensor, detached=True)
+        return result
+
+    def assign(self, target: Tensor, new: Tensor) -> None:
+        """`target.copy_(new)`, for a `new` of the same shape and dtype."""
+        whole, record = self.whole(target), self._record(target)
+        unseen_by_autograd = whole.requires_grad and (record.detached or not torch.is_grad_enabled())
+        positions = None if whole is target else views.view_positions(target, whole)
+        with torch.enable_grad(), self._intercepting:
+            updated = new if positions is None else views.write(whole, positions, new)
+            if unseen_by_autograd:  # the new values, with the gradient of the old
+                updated = updated.detach() + (whole - whole.detach())
+        whole_value, target_value = self.value(updated), self.value(new)
+        target.copy_(new.clone() if self._flow.memory(new) is self._flow.memory(target) else new)
+        self._record(whole).revision += 1
+        self.bind(whole, whole_value)
+        if whole is not target and (record.detached or not unseen_by_autograd):
+            self.bind(target, target_value)
+            record.revision = self._record(whole).revision
+
+    def _constant(self, tensor: Tensor, record: _Record, writes: int) -> Any:
+        state = (writes, tensor.shape)
+        if record.constant is None or record.constant[0] != state:
+            # A copy, because forward may write to the tensor later.
+            snapshot = tensor.detach().clone(memory_format=torch.contiguous_format)
+            with self._tracer.recording():
+                record.constant = state, self._tracer.constant(snapshot)
+        self.bind(tensor, record.constant[1])
+        return record.constant[1]
+
+    def _read_again(self, view: Tensor, whole: Tensor, record: _Record) -> None:
+        if record.detached and view.requires_grad:
+            self._findings.report(
+                "A value with a gradient is written into part of a detached tensor, which shares its memory.",
+                "Write into `tensor.detach().clone()` instead.",
+                "gradient",
+            )
+        positions = views.view_positions(view, whole)
+        with torch.enable_grad(), self._intercepting:
+            fresh = views.read(whole.detach() if record.detached else whole, positions)
+        self.bind(view, self.value(fresh))
+        record.revision = self._record(whole).revision

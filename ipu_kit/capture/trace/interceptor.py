@@ -1,0 +1,236 @@
+"""Sees every torch function that the model calls, and sends it where it belongs."""
+
+from __future__ import annotations
+
+import types
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils.hooks import RemovableHandle
+
+from ipu_kit.capture.dataflow import SHAPE_ONLY, Dataflow, is_mask
+from ipu_kit.capture.findings import Findings, Refusal
+from ipu_kit.capture.module.state import Slot, traced_copy
+from ipu_kit.capture.rewrites import find_rewrite
+from ipu_kit.capture.tensors import map_leaves, map_tensors, tensors_in, watched
+from ipu_kit.capture.trace import in_place, indexing, value_checks
+from ipu_kit.capture.trace.call import Call, name_of, words
+from ipu_kit.capture.trace.complex_numbers import is_complex_call, record_complex
+from ipu_kit.capture.trace.recorder import Recorder
+from ipu_kit.capture.trace.torchscript import Tracer
+from ipu_kit.capture.trace.writes import Writes
+
+# These run outside the trace, so that sizes are plain ints, as in eager PyTorch.
+_METADATA = words(
+    "shape size dim ndim ndimension numel nelement __len__ dtype device layout stride storage_offset "
+    "is_contiguous is_floating_point is_complex is_cuda is_cpu is_meta is_nested is_sparse is_quantized is_leaf "
+    "requires_grad requires_grad_ grad_fn element_size data_ptr untyped_storage __hash__ __repr__ "
+    "retain_grad result_type _version _base"
+)
+_VALUE_READS = {
+    "__bool__": "A branch or bool()",
+    "is_nonzero": "is_nonzero()",
+    "__contains__": "An `in` test",
+    "equal": "equal()",
+    "allclose": "allclose()",
+    "item": ".item()",
+    "__int__": "int()",
+    "__index__": "Use as a Python index or size",
+    "__float__": "float()",
+    "__complex__": "complex()",
+    "tolist": ".tolist()",
+    "numpy": ".numpy()",
+    "__array__": "Conversion to NumPy",
+    "__dlpack__": "Export through DLPack",
+}
+_VALUE_FIX = (
+    "Keep the value in tensors, with torch.where or a mask in place of a branch, or compute it before the "
+    "model and pass it in. Put a mere check under `if not torch.jit.is_tracing():`."
+)
+_CASTS = {"half": torch.float16, "bfloat16": torch.bfloat16, "double": torch.float64}
+
+
+class Interceptor(TorchFunctionMode):
+    """torch turns a mode off while it handles a call, so `with self:` marks code that adds to the trace."""
+
+    def __init__(
+        self,
+        tracer: Tracer,
+        flow: Dataflow,
+        findings: Findings,
+        slots: Sequence[Slot],
+        dtypes: set[torch.dtype],
+    ) -> None:
+        """`dtypes` are the float types that the model is stored in, which are traced as fp32."""
+        super().__init__()
+        self.recorder = Recorder(tracer, flow, findings, self)
+        self._flow = flow
+        self._findings = findings
+        self._stand_ins = {id(slot.original): slot.stand_in for slot in slots}
+        self._widened = dtypes - {torch.float32}
+        self._last_uniform: Tensor | None = None
+        self._writes = Writes(self.recorder, slots)
+        self._handlers: dict[str, Callable[[Call], Any]] = {
+            "__getitem__": self._get_item,
+            "__setitem__": self._writes.set_item,
+            "index_put": self._writes.index_put,
+            "set data": self._writes.set_data,
+            "detach": lambda call: self.recorder.bindings.detach(call.operands[0]),
+            "grad": Call.run,
+            "rand": self._draw_uniform,
+            "lt": self._less,
+            "register_hook": self._register_hook,
+            "__deepcopy__": lambda call: self._clone(call.args[0]),
+            "__format__": _format,
+            **dict.fromkeys(_VALUE_READS, self._read_value),
+        }
+
+    @property
+    def is_on(self) -> bool:
+        return self in _get_current_function_mode_stack()
+
+    @contextmanager
+    def off(self) -> Iterator[None]:
+        """For our own code, when the model calls it outside a torch function."""
+        self.__exit__(None, None, None)
+        try:
+            with self.recorder.tracer.paused():
+                yield
+        finally:
+            self.__enter__()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = name_of(func)
+        if _CASTS.get(name) in self._widened:
+            func, name = Tensor.float, "float"
+        with self.recorder.tracer.paused():
+            call = Call(func, name, *map_leaves(self.substitute, (tuple(args), dict(kwargs or {}))))
+            return call.run() if name in _METADATA else self.handed_out(self._handle(call))
+
+    def handed_out(self, result: Any) -> Any:
+        """Make sure that indexing into what the model gets comes back here. Its own tensors stay as they are."""
+        for tensor in tensors_in(result):
+            if self._flow.varies(tensor) or self._flow.memory(tensor).writable:
+                watched(tensor)
+        return result
+
+    def substitute(self, leaf: Any) -> Any:
+        """What the trace uses in place of an argument, which the model may have kept outside its modules."""
+        if isinstance(leaf, torch.dtype):
+            return torch.float32 if leaf in self._widened else leaf
+        if isinstance(leaf, torch.device):
+            return torch.device("cpu")
+        if not isinstance(leaf, Tensor):
+            return leaf
+        if id(leaf) in self._stand_ins:
+            return self._stand_ins[id(leaf)]
+        is_foreign = not leaf.is_cpu or (leaf.dtype in self._widened and not self._flow.varies(leaf))
+        return traced_copy(leaf) if is_foreign else self.handed_out(leaf)
+
+    def _handle(self, call: Call) -> Any:
+        if getattr(call.func, "__globals__", None) is vars(torch.nn.functional):
+            call = replace(call, name=f"functional.{call.name}")
+            if find_rewrite(call.name, call.args, call.kwargs):
+                return self.recorder.compute(call)
+            with self:
+                return without_torch_function(call.func)(*call.args, **call.kwargs)
+        if call.name not in SHAPE_ONLY:
+            for tensor in call.operands:
+                self._flow.memory(tensor).read = True
+        if self._flow.varies(call.operands):
+            _refuse_dead_ends(call)
+            if is_complex_call(call):
+                return record_complex(self.recorder, call)
+        if call.name in self._handlers:
+            return self._handlers[call.name](call)
+        if call.kwargs.get("out") is not None:
+            return self._writes.to_out(call)
+        if in_place.writes_first_argument(call.name):
+            return self._writes.in_place(call)
+        return self.recorder.compute(call)
+
+    def _read_value(self, call: Call) -> Any:
+        if self._flow.varies(call.operands):
+            answer = value_checks.general_path_answer()
+            if answer is not None:
+                return answer
+            if not value_checks.only_validates():
+                message = (
+                    "reads a value that changes from run to run. A static graph would keep the example's."
+                )
+                self._findings.report(f"{_VALUE_READS[call.name]} {message}", _VALUE_FIX)
+        return call.func(*map_tensors(Tensor.detach, call.args), **call.kwargs)
+
+    def _get_item(self, call: Call) -> Any:
+        tensor, index = call.args
+        if not self._flow.varies(call.operands):
+            return self.recorder.run_untraced(call)
+        with self:
+            items = indexing.parse(index, tensor.dim(), self._flow.varies)
+        if indexing.is_basic(items) or any(map(is_mask, items)):
+            return self.recorder.record(call.with_arguments((tensor, indexing.shortest(items)), {}))
+        result = self.recorder.run_untraced(call)
+        with self:
+            gathered = indexing.gather(tensor, items)
+        if self._flow.memory(result) is self._flow.memory(tensor):
+            # In torch this is a view, of a row that differs from run to run: a write must not go unnoticed.
+            self._flow.memory(gathered).writable = False
+        return gathered
+
+    def _clone(self, tensor: Tensor) -> Tensor:
+        with self:
+            return tensor.detach().clone()
+
+    def _draw_uniform(self, call: Call) -> Tensor:
+        self._last_uniform = draw = self.recorder.compute(call)
+        return draw
+
+    def _less(self, call: Call) -> Any:
+        """LayerDrop skips a layer if `torch.rand([]) < p`, which for p = 0 is no branch at all."""
+        if len(call.args) == 2 and call.args[0] is self._last_uniform:
+            draw, bound = call.args
+            if isinstance(bound, (int, float)) and bound <= 0:
+                return torch.zeros(draw.shape, dtype=torch.bool)
+        return self.recorder.compute(call)
+
+    def _register_hook(self, call: Call) -> RemovableHandle:
+        if call.args[0].requires_grad:
+            message = "A hook on a tensor's gradient would not run on the device."
+            self._findings.report(message, "Remove it, or express it in forward with detach().", "gradient")
+        return RemovableHandle(OrderedDict())
+
+
+def _format(call: Call) -> str:
+    tensor, specification = call.args
+    return format(tensor.item(), specification) if tensor.dim() == 0 else call.run()
+
+
+def _refuse_dead_ends(call: Call) -> None:
+    """End the trace at a call after which nothing that it found could be trusted."""
+    if call.func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+        message = "forward takes gradients itself, and PopART differentiates only the loss."
+        raise Refusal(message, "Write the derivative out with tensor operators.")
+    if call.name == "_pack_padded_sequence":
+        message = "A packed sequence has a shape that depends on the lengths."
+        raise Refusal(message, "Run the layer on the padded batch, and pick each row's last step by index.")
+    if any(map(torch._C._functorch.is_functorch_wrapped_tensor, call.operands)):
+        raise Refusal("torch.vmap and torch.func cannot be traced.", "Use broadcasting, or a loop.")
+    if any(tensor.layout != torch.strided for tensor in call.operands):
+        raise Refusal("PopART has no sparse tensors.", "Use a dense one, or index_add over its indices.")
+
+
+@lru_cache(maxsize=None)
+def without_torch_function(func: Any) -> Callable[..., Any]:
+    """A copy of a torch.nn.functional function that runs its body under a mode instead of handing itself over."""
+    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    namespace = {**func.__globals__, **dict.fromkeys(checks, lambda *_: False)}
+    copy = types.FunctionType(func.__code__, namespace, func.__name__, func.__defaults__, func.__closure__)
+    copy.__kwdefaults__ = func.__kwdefaults__
+    return copy

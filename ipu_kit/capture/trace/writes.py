@@ -1,0 +1,129 @@
+"""Captures calls that write to a tensor, as a new value followed by an assignment."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ipu_kit.capture.findings import SHAPE_FIX, STATE_FIX
+from ipu_kit.capture.module.state import Slot
+from ipu_kit.capture.tensors import tensors_in
+from ipu_kit.capture.trace import in_place, indexing
+from ipu_kit.capture.trace.call import Call
+from ipu_kit.capture.trace.recorder import Recorder
+
+
+class Writes:
+    def __init__(self, recorder: Recorder, slots: Sequence[Slot]) -> None:
+        self._flow = recorder.flow
+        self._findings = recorder.findings
+        self._bindings = recorder.bindings
+        self._intercepting = recorder.intercepting
+        self._names = {id(self._flow.memory(slot.stand_in)): slot.name for slot in slots}
+
+    def in_place(self, call: Call) -> Any:
+        target = call.args[0] if call.args else call.operands[0]
+        if self._changes_nothing(call):
+            return target
+        changes_values = call.name not in in_place.METADATA_WRITES
+        if changes_values and not all(map(self._may_write, tensors_in(target))):
+            return target
+        if not self._flow.varies(call.operands) and call.name not in in_place.RANDOM_WRITES:
+            return call.run()
+        function = in_place.out_of_place(call.name)
+        if function is None or not isinstance(target, Tensor):
+            fix = "Use operators that return a new tensor."
+            self._findings.report(f"{call.name}() cannot be captured.", fix, "operator")
+            return call.run()
+        with self._intercepting:
+            options = {key: value for key, value in call.kwargs.items() if call.args or value is not target}
+            new = function(target, *call.args[1:], **options)
+        if changes_values:
+            self._assign(target, new)
+        else:
+            value = self._bindings.value(new)
+            self._bindings.bind(call.run(), value)
+        return target
+
+    def to_out(self, call: Call) -> Any:
+        options = dict(call.kwargs)
+        out = options.pop("out")
+        with self._intercepting:
+            result = call.func(*call.args, **options)
+        for target, new in zip(tensors_in(out), tensors_in(result)):
+            if self._may_write(target):
+                self._assign(target if target.shape == new.shape else target.resize_(new.shape), new)
+        return out
+
+    def set_item(self, call: Call) -> None:
+        tensor, index, values = call.args
+        if not self._may_write(tensor):
+            return
+        if not self._flow.varies(call.operands):
+            call.run()
+            return
+        with self._intercepting:
+            values = torch.as_tensor(values, dtype=tensor.dtype)
+            items = indexing.parse(index, tensor.dim(), self._flow.varies)
+            part = tensor[tuple(items)] if indexing.is_basic(items) else None
+        if part is None:
+            self._assign(tensor, self._scatter(tensor, items, values))
+        elif not part.is_set_to(values) or part.requires_grad != values.requires_grad:
+            self._assign(part, values)  # `tensor[index] += ...` has already made its write
+
+    def index_put(self, call: Call) -> Tensor:
+        def put(input: Tensor, indices: Any, values: Tensor, accumulate: bool = False) -> Tensor:
+            with self._intercepting:
+                items = indexing.parse(tuple(indices), input.dim(), self._flow.varies)
+            return self._scatter(input, items, values, accumulate)
+
+        return put(*call.args, **call.kwargs) if self._flow.varies(call.operands) else call.run()
+
+    def set_data(self, call: Call) -> None:
+        """`tensor.data = new` changes the values and keeps the gradient, like a write under `no_grad`."""
+        tensor, new = call.args
+        if not self._may_write(tensor):
+            return
+        if (tensor.shape, tensor.dtype) != (new.shape, new.dtype):
+            fix = "Use the new tensor itself."
+            self._findings.report("Assigning another shape or dtype to `.data` cannot be captured.", fix)
+            return
+        with torch.no_grad():
+            self._assign(tensor, new)
+
+    def _changes_nothing(self, call: Call) -> bool:
+        """Whether it copies to a constant the values that it has, as rotary embeddings refresh their tables."""
+        if call.name != "copy_" or len(call.operands) != 2 or self._flow.varies(call.operands):
+            return False
+        target, source = call.operands
+        return target.dtype == source.dtype and torch.equal(target, source)
+
+    def _scatter(self, tensor: Tensor, items: list[Any], values: Tensor, accumulate: bool = False) -> Tensor:
+        with self._intercepting:
+            updated = indexing.scatter(tensor, items, values, self._flow.varies, accumulate)
+        if updated is None:
+            self._findings.report(
+                "The number of values assigned through a mask depends on the mask.", SHAPE_FIX
+            )
+        return tensor if updated is None else updated
+
+    def _assign(self, target: Tensor, new: Tensor) -> None:
+        with self._intercepting:
+            new = indexing.fit(new.to(target.dtype), target.shape)
+        if not self._flow.varies((target, new)):
+            target.copy_(new)
+        elif not new.is_set_to(target) or new.requires_grad != target.requires_grad:
+            self._bindings.assign(target, new)
+
+    def _may_write(self, target: Tensor) -> bool:
+        memory = self._flow.memory(target)
+        if id(memory) in self._names and not memory.writable:
+            message = f"forward writes to '{self._names[id(memory)]}'. The device would lose that update."
+            self._findings.report(message, STATE_FIX)
+        elif not memory.writable:
+            message = "forward writes to a tensor that outlives the call, or through a view that cannot be followed."
+            self._findings.report(message, f"Write to a clone. {STATE_FIX}")
+        return memory.writable

@@ -1,0 +1,1 @@
+"""The machine: its devices, launchers, executable cache and faults. Nothing here knows a graph."""

@@ -1,0 +1,1 @@
+"""The automatic split: cuts a graph into pipeline stages that fit."""

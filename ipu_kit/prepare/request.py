@@ -1,0 +1,51 @@
+"""The arguments of `build`, `check` and `plan`, and their validation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ipu_kit.errors import ConfigError
+from ipu_kit.graph.losses import check_loss_name
+
+if TYPE_CHECKING:
+    pass
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `build`, `check` and `plan`."""
+
+    model: Any
+    inputs: Any = None
+    loss: Any = None
+    target: str | None = None
+    optimizer: Any = None
+    outputs: Sequence[str] | None = None
+
+    @property
+    def training(self) -> bool:
+        return self.optimizer is not None
+
+    @property
+    def module(self) -> torch.nn.Module | None:
+        return self.model if isinstance(self.model, torch.nn.Module) else None
+
+
+def check_loss(request: Request) -> None:
+    loss = request.loss
+    if isinstance(loss, str):
+        check_loss_name(loss)
+    elif isinstance(loss, type):
+        raise ConfigError(f"`loss` is the class {loss.__name__}. Pass an instance: loss={loss.__name__}().")
+    elif loss is not None and not callable(loss):
+        raise ConfigError(
+            f"`loss` must be a function of (output, target) or a name, not {type(loss).__name__}."
+        )
+    elif loss is not None and request.module is None:
+        raise ConfigError(
+            "Only a torch model can take a function as its loss. Name one, as in loss='cross_entropy'."
+        )

@@ -1,0 +1,1 @@
+"""A compiled model in use: its steps, weights, optimizer state and checkpoints."""

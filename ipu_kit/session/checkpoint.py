@@ -1,0 +1,216 @@
+"""Checkpoint folders: two safetensors files and a meta.json that holds their checksums. No pickle."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError
+
+from ipu_kit.errors import CheckpointError
+from ipu_kit.files import current_file, file_checksum, replacing_files
+
+if TYPE_CHECKING:
+    import torch
+
+    from ipu_kit.optim.state import State
+
+FORMAT_VERSION = 1
+WEIGHTS, OPTIMIZER, META = FILES = ("weights.safetensors", "optimizer.safetensors", "meta.json")
+
+# Near the start of two of the files, so that even a damaged checkpoint is known to be ours to replace.
+_MARK = "ipu_kit checkpoint"
+_MARK_WITHIN = 256
+_OWN_KEYS = ("format", "format_version", "optimizer_parameters", "checksums")
+_PAIRS = "__pairs__"
+
+
+@dataclass
+class Checkpoint:
+    weights: dict[str, torch.Tensor]
+    optimizer_state: State | None = None
+    meta: dict[str, Any] = field(default_factory=dict)
+
+
+def write_checkpoint(directory: str | os.PathLike[str], checkpoint: Checkpoint) -> None:
+    """Whenever this is interrupted, `directory` holds the old checkpoint or the new one.
+
+    Other files in the folder are left alone.
+    """
+    folder = _as_path(directory)
+    meta = _describe(checkpoint)
+    try:
+        _refuse_foreign_files(folder)
+        with replacing_files(folder) as staging:
+            _write_tensors(staging, checkpoint)
+            meta["checksums"] = {name: file_checksum(staging / name) for name in (WEIGHTS, OPTIMIZER)}
+            meta["checksums"][META] = _meta_checksum(meta)
+            (staging / META).write_text(json.dumps(meta, indent=1) + "\n", encoding="utf-8")
+            for name in (WEIGHTS, OPTIMIZER):  # some versions of safetensors ignore the umask
+                shutil.copymode(staging / META, staging / name)
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"Cannot write the checkpoint {folder}: {error}") from error
+
+
+def verify_checkpoint(directory: str | os.PathLike[str]) -> dict[str, Any]:
+    """Check the format and every checksum, without torch and in constant memory. Returns the meta."""
+    return _callers_meta(_verified_meta(_as_path(directory)))
+
+
+def read_checkpoint(directory: str | os.PathLike[str]) -> Checkpoint:
+    import safetensors.numpy
+    import safetensors.torch
+
+    folder = _as_path(directory)
+    meta = _verified_meta(folder)
+    try:
+        mapped = safetensors.torch.load_file(str(current_file(folder, WEIGHTS)))
+        # Copies, so that nothing depends on the file staying as it is.
+        weights = {name: mapped.pop(name).clone() for name in list(mapped)}
+        arrays = safetensors.numpy.load_file(str(current_file(folder, OPTIMIZER)))
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"Cannot read the checkpoint {folder}: {error}") from error
+    if meta.get("optimizer_parameters") is None:
+        return Checkpoint(weights, None, _callers_meta(meta))
+    state: State = {name: {} for name in meta["optimizer_parameters"]}
+    for key, array in arrays.items():
+        name, _, slot = key.rpartition("/")
+        state.setdefault(name, {})[slot] = array
+    return Checkpoint(weights, state, _callers_meta(meta))
+
+
+def _as_path(directory: Any) -> Path:
+    if not isinstance(directory, (str, os.PathLike)) or not str(directory) or "\0" in str(directory):
+        raise CheckpointError(f"A checkpoint is a folder; {directory!r} is not a path to one.")
+    return Path(os.path.expanduser(directory))
+
+
+def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
+    """meta.json without its checksums, as a reader will see it."""
+    taken = [key for key in _OWN_KEYS if key in checkpoint.meta]
+    if taken:
+        raise CheckpointError(f"A checkpoint's meta cannot use the keys {taken}: the format needs them.")
+    try:
+        meta = json.loads(json.dumps(_with_keys_kept(checkpoint.meta)))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise CheckpointError(f"A checkpoint's meta must be plain JSON: {error}") from error
+    parameters = None if checkpoint.optimizer_state is None else list(checkpoint.optimizer_state)
+    return {"format": _MARK, "format_version": FORMAT_VERSION, **meta, "optimizer_parameters": parameters}
+
+
+def _callers_meta(meta: Mapping[str, Any]) -> dict[str, Any]:
+    own = {key: value for key, value in meta.items() if key not in _OWN_KEYS}
+    return json.loads(
+        json.dumps(own), object_hook=lambda part: dict(part[_PAIRS]) if _PAIRS in part else part
+    )
+
+
+def _with_keys_kept(value: Any) -> Any:
+    """JSON turns keys into text, and a MultiStepLR would then never meet its milestones."""
+    if isinstance(value, (list, tuple)):
+        return [_with_keys_kept(item) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    plain = {key: _with_keys_kept(item) for key, item in value.items()}
+    if all(isinstance(key, str) for key in plain) and _PAIRS not in plain:
+        return plain
+    if not all(key is None or isinstance(key, (str, int, float)) for key in plain):
+        raise TypeError("keys must be text or numbers")
+    return {_PAIRS: list(plain.items())}
+
+
+def _write_tensors(staging: Path, checkpoint: Checkpoint) -> None:
+    import numpy as np
+    import safetensors.numpy
+    import safetensors.torch
+
+    weights, storages = {}, set()
+    for name, tensor in checkpoint.weights.items():
+        tensor = tensor.detach().cpu().contiguous()
+        # safetensors refuses shared memory, and load_state_dict wants every name of a tied weight.
+        storage = tensor.untyped_storage()
+        is_shared = (
+            storage.data_ptr() in storages or storage.nbytes() != tensor.numel() * tensor.element_size()
+        )
+        weights[name] = tensor.clone() if is_shared else tensor
+        storages.add(storage.data_ptr())
+    # One metadata key a file: safetensors writes several in random order, and equal weights should be
+    # equal bytes. This one is what transformers looks for.
+    safetensors.torch.save_file(weights, str(staging / WEIGHTS), {"format": "pt"})
+    arrays = {
+        f"{name}/{slot}": np.asarray(array, order="C")
+        for name, slots in (checkpoint.optimizer_state or {}).items()
+        for slot, array in slots.items()
+    }
+    safetensors.numpy.save_file(arrays, str(staging / OPTIMIZER), {"written_as": _MARK})
+
+
+def _refuse_foreign_files(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise CheckpointError(f"Cannot write the checkpoint {folder}: it is a file. Name a folder.")
+    paths = {name: current_file(folder, name) for name in FILES}
+    present = [name for name, path in paths.items() if path.exists() and path.stat().st_size]
+    if present and not any(_is_marked(paths[name]) for name in present):
+        raise CheckpointError(
+            f"Cannot write the checkpoint {folder}: its {present[0]} is not part of an ipu_kit checkpoint and "
+            "would be overwritten. Name another folder."
+        )
+
+
+def _is_marked(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _MARK.encode() in file.read(_MARK_WITHIN)
+
+
+def _verified_meta(folder: Path) -> dict[str, Any]:
+    try:
+        meta = _read_meta(folder)
+        for name in (WEIGHTS, OPTIMIZER):
+            path = current_file(folder, name)
+            if not path.is_file():
+                raise _damaged(folder, f"{name} is missing")
+            if file_checksum(path) != meta["checksums"].get(name):
+                raise _damaged(folder, f"{name} is truncated or altered (its checksum differs)")
+    except OSError as error:
+        raise CheckpointError(f"Cannot read the checkpoint {folder}: {error}") from error
+    return meta
+
+
+def _read_meta(folder: Path) -> dict[str, Any]:
+    if not folder.is_dir():
+        reason = "is a file; name the folder that holds meta.json" if folder.exists() else "does not exist"
+        raise CheckpointError(f"The checkpoint {folder} {reason}.")
+    path = current_file(folder, META)
+    if not path.is_file():
+        raise CheckpointError(f"{folder} is not a whole checkpoint: it has no {META}.")
+    try:
+        meta = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise _damaged(folder, f"{META} is not valid JSON ({error})") from None
+    version = meta.get("format_version") if isinstance(meta, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"The checkpoint {folder} has format_version {version}, newer than the {FORMAT_VERSION} that "
+            "this ipu_kit reads. Upgrade ipu_kit."
+        )
+    if version != FORMAT_VERSION or not isinstance(meta.get("checksums"), dict):
+        raise _damaged(folder, f"{META} lacks a valid format_version or checksums")
+    if meta["checksums"].get(META) != _meta_checksum(meta):
+        raise _damaged(folder, f"{META} is altered (its checksum differs)")
+    return meta
+
+
+def _damaged(folder: Path, reason: str) -> CheckpointError:
+    return CheckpointError(f"The checkpoint {folder} is damaged: {reason}.")
+
+
+def _meta_checksum(meta: Mapping[str, Any]) -> str:
+    """Over the values and not the text, which has to hold this checksum too."""
+    others = {name: checksum for name, checksum in meta["checksums"].items() if name != META}
+    return hashlib.sha256(json.dumps({**meta, "checksums": others}, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,231 @@
+"""`Session`: a compiled model, its weights and its optimizer state, on a device."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+import ipu_kit
+from ipu_kit.backends.base import Backend
+from ipu_kit.errors import ConfigError, DeviceError, IpuKitWarning
+from ipu_kit.host.launch import Launch
+from ipu_kit.optim.state import State, check_state
+from ipu_kit.prepare.prepared import Prepared
+from ipu_kit.quant import quantization_report
+from ipu_kit.session.batching import Batching, predict
+from ipu_kit.session.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from ipu_kit.session.optimizer_state import OptimizerState
+from ipu_kit.session.weights import ModelWatch, Weights
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+
+class Session:
+    """Made by `IpuStrategy.build`. Use it in a `with` block, or call `close`, to give the IPUs back."""
+
+    def __init__(
+        self, prepared: Prepared, backend: Backend, module: torch.nn.Module | None, launch: Launch
+    ) -> None:
+        step = prepared.step
+        self.device = backend.device
+        self.micro_batch_size = step.micro_batch_size
+        self.samples_per_step = step.rows  # the rows that one `run` takes in this process
+        self.updates_per_run = step.batches_per_step if prepared.optimizer else 0
+        self.input_names = [port.name for port in prepared.graph.inputs]
+        self.output_names = [port.name for port in prepared.graph.outputs]
+        self.buffer_names = [name for name, entry in prepared.graph.state.items() if not entry.is_parameter]
+        self.quantization = quantization_report(prepared.graph)
+        self.step = 0  # weight updates so far
+
+        self._prepared, self._backend, self._module, self._launch = prepared, backend, module, launch
+        self._closed, self._watch = False, ModelWatch(module if prepared.optimizer else None)
+        if any(port.host_dtype == "float64" for port in prepared.graph.outputs):
+            message = (
+                "An IPU has no float64, so the model is computed in float32 and its results are widened."
+            )
+            warnings.warn(message, IpuKitWarning, stacklevel=5)
+        self._batching = Batching(prepared.graph, step, prepared.lowered)
+        self.batch_axes = {output.port.name: output.batch_axis for output in self._batching.outputs}
+        self._weights = Weights(prepared.graph, backend)
+        self._optimizer = prepared.optimizer and OptimizerState(
+            prepared, prepared.optimizer, backend, self._weights
+        )
+        if self.device.kind != "offline":
+            backend.attach()
+        self.cache_status = backend.cache_status
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        mode = "closed" if self._closed else "training" if self._optimizer else "inference"
+        return f"<ipu_kit.Session, {mode}, on {self.device}, {self.samples_per_step} samples per step>"
+
+    @property
+    def onnx_model(self) -> ModelProto:
+        """The model that PopART was given."""
+        return self._backend.onnx_model()
+
+    def run(self, /, *inputs: Any, **named_inputs: Any) -> dict[str, Any]:
+        """One step over `samples_per_step` rows. The results are tensors if an input is, else arrays."""
+        self._require_device()
+        batching, optimizer = self._batching, self._optimizer
+        arrays, as_tensors = batching.arrays(inputs, named_inputs)
+        streams = batching.streams(arrays)
+        if optimizer:
+            optimizer.refresh()
+            self._watch.warn_of_edits()
+        results = self._backend.run(streams)
+        if optimizer:
+            self.step += self.updates_per_run
+            optimizer.bound.note_step(self.updates_per_run)
+            self._weights.note_training(self.updates_per_run * batching.step.accumulation_factor)
+        shaped = [results[output.port.tensor].reshape(output.shape) for output in batching.outputs]
+        return batching.results(shaped, as_tensors)
+
+    def predict(self, /, *inputs: Any, **named_inputs: Any) -> dict[str, Any]:
+        """Infer on any number of rows. An output with no batch axis, such as the loss, is the mean over them."""
+        self._require_device()
+        if self._optimizer:
+            raise ConfigError("`predict` would train this session. Build another without an optimizer.")
+        arrays, as_tensors = self._batching.arrays(inputs, named_inputs)
+        return self._batching.results(predict(self._batching, self._backend.run, arrays), as_tensors)
+
+    def count_terms(self, /, *inputs: Any, **named_inputs: Any) -> dict[str, int]:
+        """How many rows or labels each of `predict`'s means is over. Weigh by it to join several calls."""
+        arrays, _ = self._batching.arrays(inputs, named_inputs)
+        means = (name for name, axis in self.batch_axes.items() if axis is None)
+        return {name: self._batching.terms(name, arrays, slice(None)) for name in means}
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        """Copies of the weights and buffers, whole, under the model's own names and in its dtypes."""
+        self._require_device()
+        return self._weights.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace all weights and buffers. The optimizer's state stays as it is."""
+        self._require_device()
+        self._weights.load(self._weights.checked(state))
+        self._watch.accept()
+
+    def optimizer_state_dict(
+        self, format: str = "torch", *, names: Mapping[str, str] | None = None, transpose: Sequence[str] = ()
+    ) -> dict[str, Any]:
+        """The optimizer's state as "torch", "popart", "poptorch" or "paddle" has it.
+
+        `names` maps our parameter names to theirs, and `transpose` lists the weights they store as [in, out].
+        """
+        optimizer = self._require_optimizer()
+        return optimizer.exported(format, optimizer.read(), names=names, transpose=transpose)
+
+    def load_optimizer_state_dict(
+        self,
+        state: Mapping[str, Any],
+        format: str = "torch",
+        *,
+        names: Mapping[str, str] | None = None,
+        transpose: Sequence[str] = (),
+    ) -> None:
+        """The inverse of `optimizer_state_dict`. Load the weights first: Combined SGD's state depends on them."""
+        optimizer = self._require_optimizer()
+        imported = optimizer.imported(format, state, names=names, transpose=transpose)
+        parts = optimizer.parts_of(imported)
+        if format in ("torch", "poptorch"):
+            optimizer.bound.restore(state)
+        optimizer.write_parts(imported, parts)
+
+    def sync(self) -> None:
+        """Copy the weights into the torch model and the state into the optimizer, which can then go on alone."""
+        self._require_device()
+        if self._module is None:
+            raise ConfigError(
+                "`sync` needs a torch model to write to. Use `state_dict` or `save` for this one."
+            )
+        self._watch.warn_of_edits()
+        self._weights.copy_into(self._module)
+        self._watch.accept()
+        if self._optimizer:
+            self._optimizer.bound.write_state(self._optimizer.read())
+
+    def save(self, directory: str | os.PathLike[str], *, extra: Mapping[str, Any] | None = None) -> None:
+        """Write a checkpoint, with `extra` as JSON in it. Every process calls this, and rank 0 writes."""
+        self._require_device()
+        self._launch.on_first_rank(lambda: write_checkpoint(directory, self._checkpoint(extra or {})))
+
+    def load(self, directory: str | os.PathLike[str]) -> dict[str, Any]:
+        """Continue from a checkpoint, and return its `extra`. An inference session takes only the weights."""
+        self._require_device()
+        checkpoint = read_checkpoint(directory)
+        weights = self._weights.checked(checkpoint.weights)
+        if self._optimizer:
+            self._resume_training(self._optimizer, checkpoint.optimizer_state, checkpoint.meta)
+        self._weights.load(weights)
+        self._watch.accept()
+        self.step = checkpoint.meta.get("step", 0)
+        return checkpoint.meta.get("extra", {})
+
+    def detach(self) -> None:
+        """Give the IPUs up for a while. Nothing is lost, and the next `run` takes them back."""
+        if not self._closed:
+            self._backend.detach()
+
+    def attach(self) -> None:
+        self._require_device()
+        self._backend.attach()
+
+    def close(self) -> None:
+        """Give the IPUs up for good. What was not synced or saved is gone."""
+        self._closed = True
+        self._backend.close()
+
+    def _checkpoint(self, extra: Mapping[str, Any]) -> Checkpoint:
+        meta = {
+            "ipu_kit": ipu_kit.__version__,
+            "device": self.device.kind,
+            "step": self.step,
+            "extra": dict(extra),
+        }
+        if not self._optimizer:
+            return Checkpoint(self._weights.state_dict(), None, meta)
+        self._optimizer.refresh()
+        meta["optimizer"] = self._optimizer.bound.spec.to_dict()
+        meta["loss_scaling"] = self._prepared.strategy.loss_scaling
+        meta["device_state"] = self._backend.hidden_state()
+        return Checkpoint(self._weights.state_dict(), self._optimizer.read(), meta)
+
+    def _resume_training(
+        self, optimizer: OptimizerState, state: State | None, meta: Mapping[str, Any]
+    ) -> None:
+        if state is None:
+            message = "The checkpoint holds no optimizer state, so only its weights are loaded."
+            warnings.warn(message, IpuKitWarning, stacklevel=3)
+            return
+        saved = meta.get("optimizer", {})
+        if saved.get("algorithm", optimizer.bound.spec.algorithm) == optimizer.bound.spec.algorithm:
+            check_state(state, optimizer.bound.spec, optimizer.shapes)
+        optimizer.bound.restore(saved)
+        optimizer.write(state)
+        self._backend.set_hidden_state(meta.get("device_state", {}))
+
+    def _require_device(self) -> None:
+        if self._closed:
+            raise DeviceError("The session is closed. Call `sync` or `save` inside its `with` block.")
+        if self.device.kind == "offline":
+            raise DeviceError(
+                "The session was only compiled, for device='offline'. Build it on a device to use it."
+            )
+
+    def _require_optimizer(self) -> OptimizerState:
+        self._require_device()
+        if not self._optimizer:
+            raise ConfigError("An inference session has no optimizer state. Pass `optimizer` to `build`.")
+        self._optimizer.refresh()
+        return self._optimizer

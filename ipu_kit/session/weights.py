@@ -1,0 +1,179 @@
+"""A session's state dict: whole tensors under the model's own names, wherever each really lives."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Mapping
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+
+from ipu_kit.backends.base import Backend
+from ipu_kit.capture.tensors import to_numpy, to_torch
+from ipu_kit.errors import CheckpointError, ConfigError, IpuKitWarning, near_matches
+from ipu_kit.graph.ir import Graph
+from ipu_kit.optim.state import listing
+
+
+class Weights:
+    def __init__(self, graph: Graph, backend: Backend) -> None:
+        self._graph, self._backend = graph, backend
+        self._on_host = {
+            name: np.array(entry.value)
+            for name, entry in graph.state.items()
+            if graph.weights.keys().isdisjoint(entry.layout.tensors) and entry.value is not None
+        }
+        self._micro_batches = 0  # trained on by one replica since the counters were last brought up to date
+        self._was_loaded = False
+        self._warn_of_idle_statistics()
+
+    def _warn_of_idle_statistics(self) -> None:
+        """torch updates a BatchNorm even if nothing reads its result. PopART drops it."""
+        counted = (name.rpartition(".")[0] for name, entry in self._graph.state.items() if entry.increment)
+        idle = [module for module in counted if f"{module}.running_mean" in self._on_host]
+        if idle:
+            warnings.warn(
+                f"The running statistics of {listing(map(repr, idle))} stay as they are: neither the loss nor "
+                "an output depends on the layer. Name its result in `outputs` to have them updated.",
+                IpuKitWarning,
+                stacklevel=2,
+            )
+
+    def note_training(self, micro_batches: int) -> None:
+        self._micro_batches += micro_batches
+
+    def arrays(self, names: Collection[str] | None = None) -> dict[str, np.ndarray]:
+        entries = {name: self._graph.state[name] for name in (self._graph.state if names is None else names)}
+        on_device = [entry for name, entry in entries.items() if name not in self._on_host]
+        parts = self._backend.read([tensor for entry in on_device for tensor in entry.layout.tensors])
+        self._update_counters()
+        return {
+            name: self._on_host[name].copy() if name in self._on_host else entry.layout.join(parts)
+            for name, entry in entries.items()
+        }
+
+    def state_dict(self, names: Collection[str] | None = None) -> dict[str, torch.Tensor]:
+        state = {}
+        for name, array in self.arrays(names).items():
+            entry = self._graph.state[name]
+            state.update(dict.fromkeys((name, *entry.aliases), to_torch(array, entry.host_dtype)))
+        return state
+
+    def checked(self, state: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """`state` as arrays for `load`, or an error that names all that does not fit."""
+        if not isinstance(state, Mapping):
+            raise CheckpointError(
+                f"A state dict maps names to tensors, and this is a {type(state).__name__}."
+            )
+        entries = self._graph.state
+        known = {alias for name, entry in entries.items() for alias in (name, *entry.aliases)}
+        arrays, missing, faults = {}, [], []
+        for name, entry in entries.items():
+            given = [
+                to_numpy(state[key], repr(key), CheckpointError)
+                for key in (name, *entry.aliases)
+                if key in state
+            ]
+            if not given and entry.baked and name in self._on_host:  # It could not change anyway.
+                arrays[name] = self._on_host[name]
+            elif not given:
+                missing.append(name)
+            elif given[0].shape != entry.shape:
+                faults.append(f"{name!r} has shape {list(given[0].shape)}, not {list(entry.shape)}")
+            elif not all(_same(given[0], other) for other in given[1:]):
+                faults.append(
+                    f"{name!r} is tied to {listing(map(repr, entry.aliases))}, but their values differ"
+                )
+            elif entry.baked and name in self._on_host and not _same(given[0], self._on_host[name]):
+                faults.append(
+                    f"{name!r} differs from the constant compiled in (load it into the model and build again)"
+                )
+            else:
+                arrays[name] = given[0]
+        extra = [key for key in state if key not in known]
+        faults[:0] = [
+            f"{kind} {listing(map(repr, names))}"
+            for kind, names in (("it lacks", missing), ("it has the unknown", extra))
+            if names
+        ]
+        if faults:
+            hint = near_matches(extra[0], missing) if extra else ""
+            raise CheckpointError(
+                f"The state does not fit the model, and nothing was loaded: {'; '.join(faults)}.{hint}"
+            )
+        return arrays
+
+    def load(self, arrays: Mapping[str, np.ndarray]) -> None:
+        parts = {}
+        for name, array in arrays.items():
+            if name in self._on_host:
+                continue
+            try:
+                parts.update(self._graph.state[name].layout.split(array))
+            except ConfigError as error:  # from quantisation
+                raise CheckpointError(f"Nothing was loaded, because of {name!r}. {error}") from None
+        self._backend.write(parts)
+        self._on_host = {name: arrays[name].astype(old.dtype) for name, old in self._on_host.items()}
+        self._micro_batches, self._was_loaded = 0, True
+
+    def copy_into(self, module: torch.nn.Module) -> None:
+        """Only what has changed is copied, so that fp16 or quantisation does not round the rest."""
+        own = module.state_dict(keep_vars=True)
+        with torch.no_grad():
+            for name, tensor in self.state_dict(None if self._was_loaded else self._changing()).items():
+                if name not in own or own[name].shape != tensor.shape:
+                    raise CheckpointError(
+                        f"The model's {name!r} was removed or resized after the session was built."
+                    )
+                own[name].copy_(tensor)
+
+    def _changing(self) -> list[str]:
+        graph = self._graph
+        tensors = {name for name, weight in graph.weights.items() if weight.trainable}
+        for node in graph.nodes:
+            if node.op == "BatchNormalization" and len(node.outputs) > 1:
+                tensors.update(node.inputs[3:])
+        changing = (
+            name
+            for name, entry in graph.state.items()
+            if entry.increment or not tensors.isdisjoint(entry.layout.tensors)
+        )
+        return list(changing) if graph.training else []
+
+    def _update_counters(self) -> None:
+        for name, value in self._on_host.items():
+            if self._graph.state[name].increment:
+                value += self._graph.state[name].increment * self._micro_batches
+        self._micro_batches = 0
+
+
+def _same(first: np.ndarray, second: np.ndarray) -> bool:
+    return np.array_equal(first, second, equal_nan=True)
+
+
+_writes_so_far = attrgetter("_version")
+
+
+class ModelWatch:
+    def __init__(self, module: torch.nn.Module | None) -> None:
+        parameters = () if module is None else module.parameters()
+        self._parameters = [parameter for parameter in parameters if not parameter.is_inference()]
+        self.accept()
+
+    def accept(self) -> None:
+        """Take the model as it is now for what the session knows."""
+        self._writes = sum(map(_writes_so_far, self._parameters))
+
+    def warn_of_edits(self) -> None:
+        known = self._writes
+        self.accept()
+        if self._writes != known:
+            warnings.warn(
+                "The torch model's weights were changed after the session took them. The session keeps its own, "
+                "and `sync` writes those over the model's. To train on from the model's, call "
+                "session.load_state_dict(model.state_dict()), and load_optimizer_state_dict after a torch step.",
+                IpuKitWarning,
+                stacklevel=3,
+            )
