@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import difflib
+import os
+import sys
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
+from typing import Literal
+
+ProblemKind = Literal[
+    "config", "capture", "operator", "dtype", "gradient", "placement", "stream", "data", "memory", "verify"
+]
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 @dataclass(frozen=True)
 class Problem:
     """One reason why a build cannot go ahead, with its fix.
 
-    `kind` is "config" when the strategy or the job is at fault. Every other kind blames the model:
-    "capture", "operator", "dtype", "gradient", "placement", "stream", "data", "memory", "verify".
+    `kind` is "config" when the strategy or the job is at fault. Every other kind blames the model.
     """
 
-    kind: str
+    kind: ProblemKind
     message: str
     fix: str = ""
     scope: str = ""
@@ -60,6 +69,14 @@ class CheckpointError(IpuKitError):
 
 class IpuKitWarning(UserWarning):
     """Something that works, but not quite as asked: a fall-back, or a rule that differs on PopART."""
+
+
+def warn(message: str) -> None:
+    """Issue an `IpuKitWarning` at the user's line: the nearest caller outside ipu_kit."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, IpuKitWarning, stacklevel=level)
 
 
 def raise_problems(problems: Sequence[Problem]) -> None:

@@ -1,5 +1,6 @@
 """The names and arguments that programs rely on. Add to these lists; never remove from them."""
 
+import importlib
 import inspect
 import operator
 import subprocess
@@ -79,3 +80,19 @@ def test_a_strategy_loads_neither_torch_nor_onnx():
         "ik.NameScopeHelper('a'); print(sorted({'torch', 'onnx'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "[]\n"
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "ipu_kit.capture.bundle:Bundle",
+        "ipu_kit.cli:main",
+        "ipu_kit.emulator:InferenceSession",
+        *(f"ipu_kit.job:{name}" for name in ("Job", "Stopped", "infer", "load_job", "train")),
+        "ipu_kit.job.templates.model:build",
+        "ipu_kit.testing.plugin:ipu_strategy",
+    ],
+)
+def test_documented_paths_stay(path):
+    module, name = path.split(":")
+    assert hasattr(importlib.import_module(module), name)

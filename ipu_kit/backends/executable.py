@@ -9,14 +9,13 @@ import ctypes
 import hashlib
 import importlib
 import json
-import warnings
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from ipu_kit.errors import ConfigError, IpuKitWarning, ModelError
+from ipu_kit.errors import ConfigError, ModelError, warn
 from ipu_kit.files import file_checksum
 from ipu_kit.graph.onnx_export import to_onnx
 from ipu_kit.host.devices import Device
@@ -110,9 +109,7 @@ def _options(prepared: Prepared, device: Device, launch: Launch) -> dict[str, An
     if engine:
         options["engineOptions"] = engine
     if strategy.profile_dir is not None and device.emulated:
-        warnings.warn(
-            "profile_dir stays empty: only Poplar can write a profile.", IpuKitWarning, stacklevel=2
-        )
+        warn("profile_dir stays empty: only Poplar can write a profile.")
     if launch.launcher == "torchrun" and training:
         options["enableDistributedReplicatedGraphs"] = True
         options["globalReplicationFactor"] = prepared.step.replicas * launch.world_size

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ipu_kit.capture.sites import Link, ScopeTracker, is_library_file, is_model_file, source_line
 from ipu_kit.capture.tensors import dtype_name
-from ipu_kit.errors import IpuKitError, ModelError, Problem, raise_problems
+from ipu_kit.errors import IpuKitError, ModelError, Problem, ProblemKind, raise_problems
 
 
 class Refusal(Exception):
@@ -41,7 +41,7 @@ class Findings:
         """A number for the present scope and source line."""
         return self.sites.setdefault((self._tracker.current, source_line()), len(self.sites))
 
-    def report(self, message: str, fix: str, kind: str = "capture") -> None:
+    def report(self, message: str, fix: str, kind: ProblemKind = "capture") -> None:
         """Note a problem at the present scope and source line."""
         source = source_line()
         if kind == "capture" and is_library_file(source):

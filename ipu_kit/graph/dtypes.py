@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 from onnx import TensorProto
 
-from ipu_kit.errors import ModelError
+from ipu_kit.errors import ModelError, ProblemKind
 
 BOOL = np.dtype(np.bool_)
 INT32 = np.dtype(np.int32)
@@ -43,7 +43,7 @@ _NARROWER: dict[np.dtype, np.dtype] = {
 class Unsupported(ModelError):
     """Why one operator cannot be built. A pass turns it into a problem of the node it is working on."""
 
-    def __init__(self, message: str, fix: str = "", kind: str = "operator") -> None:
+    def __init__(self, message: str, fix: str = "", kind: ProblemKind = "operator") -> None:
         super().__init__(f"{message} Fix: {fix}" if fix else message)
         self.message, self.fix, self.kind = message, fix, kind
 

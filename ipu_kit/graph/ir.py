@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ipu_kit.errors import Problem
+from ipu_kit.errors import Problem, ProblemKind
 from ipu_kit.graph.state import StateEntry
 
 
@@ -95,7 +95,7 @@ class Node:
     settings: Mapping[str, Any] = field(default_factory=dict)
     placement: Placement = Placement()
 
-    def problem(self, kind: str, message: str, fix: str = "") -> Problem:
+    def problem(self, kind: ProblemKind, message: str, fix: str = "") -> Problem:
         return Problem(kind, message, fix, str(self.scope), self.source)
 
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import replace
 from typing import Any, Mapping
 
-from ipu_kit.errors import IpuKitWarning, Problem, near_matches
+from ipu_kit.errors import Problem, near_matches, warn
 from ipu_kit.graph.ir import Graph, Scope
 from ipu_kit.strategy.scope_patterns import matches
 
@@ -99,8 +98,7 @@ def _unmatched_patterns(graph: Graph, patterns: Mapping[str, Settings]) -> list[
         if any(matches(pattern, path) for path in entered):
             continue
         if any(matches(pattern, path) for path in graph.idle_paths):
-            message = f"scopes[{pattern!r}] has no effect: the modules that it matches are never called."
-            warnings.warn(message, IpuKitWarning, stacklevel=2)
+            warn(f"scopes[{pattern!r}] has no effect: the modules that it matches are never called.")
             continue
         names = sorted(".".join(path) for path in entered if path)
         outermost = ", ".join([name for name in names if "." not in name][:12])

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import importlib
 import os
-import warnings
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 from ipu_kit import sdk
-from ipu_kit.errors import ConfigError, DeviceError, IpuKitWarning, MachineFault, near_matches
+from ipu_kit.errors import ConfigError, DeviceError, MachineFault, near_matches, warn
 from ipu_kit.host.faults import poptorch_errors, translated_errors
 from ipu_kit.host.launch import Launch
 
@@ -97,7 +96,7 @@ def announce(device: Device) -> None:
         }
         message = f"Using {names[device.kind]}, not an IPU: {device.fallback_reason}."
         hint = "" if device.kind == "offline" else f" Set device={device.kind!r} to choose it outright."
-        warnings.warn(message + hint, IpuKitWarning, stacklevel=5)
+        warn(message + hint)
 
 
 def ipus_are_configured() -> bool:

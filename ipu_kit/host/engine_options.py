@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import json
 import os
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
-from ipu_kit.errors import ConfigError, IpuKitWarning
+from ipu_kit.errors import ConfigError, warn
 
 VARIABLE = "POPLAR_ENGINE_OPTIONS"
 
@@ -22,8 +21,7 @@ def engine_options(own: Mapping[str, str], profile_dir: str | None) -> dict[str,
     from_environment = environment_options()
     for key in options.keys() & from_environment.keys():
         if options[key] != from_environment[key]:
-            message = f"{VARIABLE} sets {key} to {from_environment[key]!r}, which overrides {options[key]!r}."
-            warnings.warn(message, IpuKitWarning, stacklevel=2)
+            warn(f"{VARIABLE} sets {key} to {from_environment[key]!r}, which overrides {options[key]!r}.")
     return {**options, **from_environment}
 
 

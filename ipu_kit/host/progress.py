@@ -7,12 +7,11 @@ import re
 import shutil
 import sys
 import time
-import warnings
 from typing import Any, Callable
 
 from tqdm import tqdm
 
-from ipu_kit.errors import ConfigError, DeviceError, IpuKitWarning
+from ipu_kit.errors import ConfigError, DeviceError, warn
 
 TOTAL = 100
 _PROGRESS_LINE = re.compile(r"Compilation (\d+)(?:\.\d*)?% complete")
@@ -80,8 +79,9 @@ class CompileProgress:
             )
         if self._stall_warning and now - self._advanced > self._stall_warning * (self._stalls + 1):
             self._stalls += 1
-            message = f"The compile has stalled at {self._percent}% for {now - self._advanced:.0f} s; still waiting."
-            warnings.warn(message, IpuKitWarning, stacklevel=2)
+            warn(
+                f"The compile has stalled at {self._percent}% for {now - self._advanced:.0f} s; still waiting."
+            )
 
 
 def _takes_two(function: Callable[..., Any]) -> bool:

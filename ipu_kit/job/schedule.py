@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Callable, NamedTuple
-
-if TYPE_CHECKING:
-    from ipu_kit.job.schema import Schedule
+from typing import Any, Callable, NamedTuple
 
 
-class _Time(NamedTuple):
+class Time(NamedTuple):
     step: int  # updates done
     warmup: int
     total: int
@@ -29,15 +26,15 @@ class Decay:
     defaults: dict[str, Any]
 
 
-def _polynomial(time: _Time, final_factor: float, power: float = 1.0) -> float:
+def _polynomial(time: Time, final_factor: float, power: float = 1.0) -> float:
     return final_factor + (1 - final_factor) * time.left**power
 
 
-def _cosine(time: _Time, final_factor: float) -> float:
+def _cosine(time: Time, final_factor: float) -> float:
     return final_factor + (1 - final_factor) * (1 - math.cos(math.pi * time.left)) / 2
 
 
-def _step(time: _Time, gamma: float, milestones: list[int]) -> float:
+def _step(time: Time, gamma: float, milestones: list[int]) -> float:
     return gamma ** sum(time.step >= milestone for milestone in milestones)
 
 
@@ -50,15 +47,3 @@ DECAYS = {
     "exponential": Decay(lambda time, gamma: gamma ** (time.step - time.warmup), {"gamma": None}),
     "step": Decay(_step, {"gamma": 0.1, "milestones": None}),
 }
-
-
-def rate_factor(schedule: Schedule | None, step: int, total: int) -> float:
-    """What multiplies the learning rate in the update that follows `step` updates, out of `total`."""
-    if schedule is None:
-        return 1.0
-    warmup = schedule.warmup_steps or round((schedule.warmup_ratio or 0) * total)
-    if step < warmup:
-        return (step + 1) / warmup
-    decay = DECAYS[schedule.name]
-    given = schedule.model_dump(include=set(decay.defaults), exclude_none=True)
-    return decay.factor(_Time(step, warmup, total), **{**decay.defaults, **given})

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, GetJsonSchemaHandler, field_v
 from ipu_kit import optim
 from ipu_kit.config.types import STRICT
 from ipu_kit.errors import ConfigError
-from ipu_kit.job.schedule import DECAYS
+from ipu_kit.job.schedule import DECAYS, Time
 from ipu_kit.strategy.options import StrategyOptions
 
 # Built first, so that Job reuses this large schema instead of building it a second time.
@@ -192,6 +192,15 @@ class Schedule(Section):
             if key in defaults and defaults[key] is None and getattr(self, key) is None:
                 raise ValueError(f"it needs {key} when its name is {self.name}")
         return self
+
+    def factor(self, step: int, total: int) -> float:
+        """What multiplies the learning rate in the update that follows `step` updates, out of `total`."""
+        warmup = self.warmup_steps or round((self.warmup_ratio or 0) * total)
+        if step < warmup:
+            return (step + 1) / warmup
+        decay = DECAYS[self.name]
+        given = self.model_dump(include=set(decay.defaults), exclude_none=True)
+        return decay.factor(Time(step, warmup, total), **{**decay.defaults, **given})
 
 
 class Train(Section):

@@ -19,7 +19,6 @@ from ipu_kit.job.folder import EVALUATIONS, METRICS, RunFolder, Saved
 from ipu_kit.job.metrics import Tally, describe_metrics
 from ipu_kit.job.progress import Progress
 from ipu_kit.job.run_state import RunState, plan_run
-from ipu_kit.job.schedule import rate_factor
 from ipu_kit.job.schema import Job, require_job
 from ipu_kit.job.signals import Stopped, StopRequest, handling_stop_signals
 from ipu_kit.job.workload import Build, Workload, cache_report
@@ -37,8 +36,8 @@ def train(job: Job, *, resume: bool = False, overwrite: bool = False) -> dict[st
     with ExitStack() as stack:
         saved = _claim(folder, stack, resume=resume, overwrite=overwrite)
         builds = Workload(job).builds(training=True)
-        course = plan_run(job, builds["train"], saved.meta if saved else {})
-        trainer = _Trainer(job, builds["train"], course, stack.enter_context(builds["train"].open()))
+        state = plan_run(job, builds["train"], saved.meta if saved else {})
+        trainer = _Trainer(job, builds["train"], state, stack.enter_context(builds["train"].open()))
         if saved:
             trainer.restore(saved.path)
         if "eval" in builds:  # Built now, so that its problems show before hours of training.
@@ -63,8 +62,8 @@ def _claim(folder: RunFolder, stack: ExitStack, *, resume: bool, overwrite: bool
 
 
 class _Trainer:
-    def __init__(self, job: Job, build: Build, course: RunState, session: Session) -> None:
-        self.job, self.build, self.course, self.session = job, build, course, session
+    def __init__(self, job: Job, build: Build, state: RunState, session: Session) -> None:
+        self.job, self.build, self.state, self.session = job, build, state, session
         self.folder, self.launch = RunFolder(job.output_dir), current_launch()
         self.evaluator: Evaluator | None = None
         self.checkpoint: Path | None = None
@@ -81,13 +80,13 @@ class _Trainer:
         self.checkpoint = checkpoint
 
     def run(self, overwrite: bool) -> dict[str, Any]:
-        course, device = self.course, self.session.device.kind
+        state, device = self.state, self.session.device.kind
         with handling_stop_signals(self.stop):
             self.launch.on_first_rank(lambda: self._prepare_folder(overwrite))
-            _log.info("training on %s: %d steps of %d rows", device, course.last_step, course.order.batch)
+            _log.info("training on %s: %d steps of %d rows", device, state.last_step, state.order.batch)
             if self._evaluation_was_cut_short():
                 self._evaluate()
-            with closing(Progress(course.first_step, course.last_step, self.launch.rank == 0)) as progress:
+            with closing(Progress(state.first_step, state.last_step, self.launch.rank == 0)) as progress:
                 self._loop(progress)
             metrics = {} if self.stopped_by else self._evaluate()
         report = {**self._report(progress), **({"eval": metrics} if metrics else {})}
@@ -99,18 +98,16 @@ class _Trainer:
     def _prepare_folder(self, overwrite: bool) -> None:
         if overwrite:
             self.folder.delete_run()
-        self.folder.rewind(self.course.first_step, self.course.resolved_job)
+        self.folder.rewind(self.state.first_step, self.state.resolved_job)
 
     def _loop(self, progress: Progress) -> None:
-        course, per_call = self.course, self.session.updates_per_run
-        calls = (course.last_step - course.first_step) // per_call
-        with closing(
-            self.build.split.batches(course.order.calls(course.position, calls, per_call))
-        ) as batches:
-            while self.session.step < course.last_step and not self.stopped_by:
+        state, per_call = self.state, self.session.updates_per_run
+        calls = (state.last_step - state.first_step) // per_call
+        with closing(self.build.split.batches(state.order.calls(state.position, calls, per_call))) as batches:
+            while self.session.step < state.last_step and not self.stopped_by:
                 loss = self._update(next(batches))
-                progress.update(self.session.step, loss, course.order.batch * per_call)
-                if self.session.step == course.last_step or self.stopped_by:
+                progress.update(self.session.step, loss, state.order.batch * per_call)
+                if self.session.step == state.last_step or self.stopped_by:
                     break
                 if self._is_due(self.job.train.checkpoint_every):
                     self._save()
@@ -120,8 +117,8 @@ class _Trainer:
 
     def _update(self, batch: Batch) -> float:
         """One call of the session, which is `batches_per_step` updates."""
-        course, done = self.course, self.session.step
-        factor = rate_factor(self.job.schedule, done, course.last_step)
+        state, done = self.state, self.session.step
+        factor = self.job.schedule.factor(done, state.last_step) if self.job.schedule else 1.0
         for group, base in zip(self.groups, self.base_groups):
             group.update(base, lr=base["lr"] * factor)
         by_micro_batch = np.asarray(self.build.binding.call(self.session.run, batch)["loss"], np.float64)
@@ -134,10 +131,10 @@ class _Trainer:
                     "step": step,
                     "loss": loss,
                     "lr": self.groups[0]["lr"],
-                    "epoch": course.position.epoch,
+                    "epoch": state.position.epoch,
                 }
                 self.folder.append(METRICS, [record])
-            course.position, course.loss = course.order.advance(course.position, 1), loss
+            state.position, state.loss = state.order.advance(state.position, 1), loss
         return loss
 
     def _gather(self, value: Any) -> list[Any]:
@@ -163,7 +160,7 @@ class _Trainer:
         if broken:
             raise self._diverged(f"{broken[0]} is not finite after step {self.session.step}")
         self.launch.on_first_rank(lambda: self.folder.append(METRICS, [], durable=True))
-        self.session.save(path, extra=self.course.to_extra())
+        self.session.save(path, extra=self.state.to_extra())
         self.checkpoint = path
 
     def _non_finite_weights(self) -> set[str]:
@@ -178,7 +175,7 @@ class _Trainer:
 
     def _evaluation_was_cut_short(self) -> bool:
         step = self.session.step
-        due = 0 < step < self.course.last_step and self._is_due(self.job.train.eval_every)
+        due = 0 < step < self.state.last_step and self._is_due(self.job.train.eval_every)
         return due and not self._gather(self.folder.has_record(EVALUATIONS, step))[0]
 
     def _evaluate(self) -> dict[str, Any]:
@@ -199,9 +196,9 @@ class _Trainer:
         return {
             "device": self.session.device.kind,
             "steps": self.session.step,
-            "loss": self.course.loss,
-            "resumed_from": self.course.first_step or None,
-            "global_batch_size": self.course.order.batch,
+            "loss": self.state.loss,
+            "resumed_from": self.state.first_step or None,
+            "global_batch_size": self.state.order.batch,
             "samples_per_second": round(progress.samples_per_second, 1),
             "cache": cache_report(self.session),
             "output_dir": str(self.folder.path),

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from ipu_kit.errors import IpuKitWarning
+from ipu_kit.errors import warn
 from ipu_kit.optim.algorithms import ALGORITHMS, Algorithm, Slot
 
 
@@ -56,7 +55,7 @@ class OptimizerSpec:
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            warnings.warn(message, IpuKitWarning, stacklevel=2)
+            warn(message)
 
     def to_dict(self) -> dict[str, Any]:
         """As JSON. `param_groups` is laid out as torch's, with names for numbers."""

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from ipu_kit.errors import IpuKitWarning, Problem
+from ipu_kit.errors import Problem, warn
 from ipu_kit.graph.ir import Graph, Node
 from ipu_kit.graph.relayout import state_name
 from ipu_kit.parallel.mesh import DimsMapping, Mesh
@@ -109,9 +108,7 @@ def _warn_of_idle_shards(graph: Graph, pins: Mapping[str, DimsMapping], sharding
             read_in_blocks.update(node.inputs)
     for tensor in pins:
         if tensor in sharding.mappings and tensor not in read_in_blocks:
-            warnings.warn(
+            warn(
                 f"Sharding {state_name(graph, tensor)!r} saves no memory: the operator that applies it to "
-                "the inputs cannot be split along that axis, so the blocks are joined on one IPU.",
-                IpuKitWarning,
-                stacklevel=2,
+                "the inputs cannot be split along that axis, so the blocks are joined on one IPU."
             )

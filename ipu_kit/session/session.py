@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +10,7 @@ import torch
 
 import ipu_kit
 from ipu_kit.backends.base import Backend
-from ipu_kit.errors import ConfigError, DeviceError, IpuKitWarning
+from ipu_kit.errors import ConfigError, DeviceError, warn
 from ipu_kit.host.launch import Launch
 from ipu_kit.optim.state import State, check_state
 from ipu_kit.prepare.prepared import Prepared
@@ -45,10 +44,7 @@ class Session:
         self._prepared, self._backend, self._module, self._launch = prepared, backend, module, launch
         self._closed, self._watch = False, ModelWatch(module if prepared.optimizer else None)
         if any(port.host_dtype == "float64" for port in prepared.graph.outputs):
-            message = (
-                "An IPU has no float64, so the model is computed in float32 and its results are widened."
-            )
-            warnings.warn(message, IpuKitWarning, stacklevel=5)
+            warn("An IPU has no float64, so the model is computed in float32 and its results are widened.")
         self._batching = Batching(prepared.graph, step, prepared.lowered)
         self.batch_axes = {output.port.name: output.batch_axis for output in self._batching.outputs}
         self._weights = Weights(prepared.graph, backend)
@@ -205,8 +201,7 @@ class Session:
         self, optimizer: OptimizerState, state: State | None, meta: Mapping[str, Any]
     ) -> None:
         if state is None:
-            message = "The checkpoint holds no optimizer state, so only its weights are loaded."
-            warnings.warn(message, IpuKitWarning, stacklevel=3)
+            warn("The checkpoint holds no optimizer state, so only its weights are loaded.")
             return
         saved = meta.get("optimizer", {})
         if saved.get("algorithm", optimizer.bound.spec.algorithm) == optimizer.bound.spec.algorithm:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Collection, Mapping
 from operator import attrgetter
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 
 from ipu_kit.backends.base import Backend
 from ipu_kit.capture.tensors import to_numpy, to_torch
-from ipu_kit.errors import CheckpointError, ConfigError, IpuKitWarning, near_matches
+from ipu_kit.errors import CheckpointError, ConfigError, near_matches, warn
 from ipu_kit.graph.ir import Graph
 from ipu_kit.optim.state import listing
 
@@ -34,11 +33,9 @@ class Weights:
         counted = (name.rpartition(".")[0] for name, entry in self._graph.state.items() if entry.increment)
         idle = [module for module in counted if f"{module}.running_mean" in self._on_host]
         if idle:
-            warnings.warn(
+            warn(
                 f"The running statistics of {listing(map(repr, idle))} stay as they are: neither the loss nor "
-                "an output depends on the layer. Name its result in `outputs` to have them updated.",
-                IpuKitWarning,
-                stacklevel=2,
+                "an output depends on the layer. Name its result in `outputs` to have them updated."
             )
 
     def note_training(self, micro_batches: int) -> None:
@@ -170,10 +167,8 @@ class ModelWatch:
         known = self._writes
         self.accept()
         if self._writes != known:
-            warnings.warn(
+            warn(
                 "The torch model's weights were changed after the session took them. The session keeps its own, "
                 "and `sync` writes those over the model's. To train on from the model's, call "
-                "session.load_state_dict(model.state_dict()), and load_optimizer_state_dict after a torch step.",
-                IpuKitWarning,
-                stacklevel=3,
+                "session.load_state_dict(model.state_dict()), and load_optimizer_state_dict after a torch step."
             )

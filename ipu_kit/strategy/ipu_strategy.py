@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from ipu_kit.config.types import plain
 from ipu_kit.config.validation import reported, shown
-from ipu_kit.errors import ConfigError, IpuKitWarning, Problem, near_matches
+from ipu_kit.errors import ConfigError, Problem, near_matches, warn
 from ipu_kit.strategy import popart_types, strategy_files
 from ipu_kit.strategy.optimum import Translation
 from ipu_kit.strategy.optimum_schema import read_config
@@ -226,9 +225,7 @@ class IpuStrategy:
         strategy.set_options({**options, "scopes": strategy.scopes})
         if translation.not_honoured:
             notes = "".join(f"\n- {key}: {reason}." for key, reason in translation.not_honoured.items())
-            warnings.warn(
-                f"These IPUConfig keys are not honoured as written:{notes}", IpuKitWarning, stacklevel=2
-            )
+            warn(f"These IPUConfig keys are not honoured as written:{notes}")
         return strategy
 
     def to_poptorch(self, training: bool = True) -> Any:

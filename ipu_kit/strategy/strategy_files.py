@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ipu_kit.config.validation import reported, shown
 from ipu_kit.config.yaml import dump_yaml, read_yaml, select_config
-from ipu_kit.errors import ConfigError, IpuKitWarning
+from ipu_kit.errors import ConfigError, warn
 from ipu_kit.strategy.options import StrategyOptions, with_paths_under
 
 FORMAT_VERSION = 1
@@ -50,8 +49,7 @@ def _without_functions(options: Mapping[str, Any]) -> dict[str, Any]:
     kept = {}
     for name, value in options.items():
         if callable(value):
-            message = f"YAML cannot hold a function, so {name!r} is left out. Set it again after from_yaml."
-            warnings.warn(message, IpuKitWarning, stacklevel=4)
+            warn(f"YAML cannot hold a function, so {name!r} is left out. Set it again after from_yaml.")
         elif value is not None:
             kept[name] = _without_functions(value) if isinstance(value, dict) else value
     return kept

@@ -2,14 +2,13 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from ipu_kit.job.schedule import rate_factor
 from ipu_kit.job.schema import Schedule
 
 TOTAL = 20
 
 
 def factors(**keys):
-    return [rate_factor(Schedule(**keys), step, TOTAL) for step in range(TOTAL)]
+    return [Schedule(**keys).factor(step, TOTAL) for step in range(TOTAL)]
 
 
 @pytest.mark.parametrize(

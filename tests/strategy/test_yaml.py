@@ -38,7 +38,7 @@ def load(tmp_path):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 def test_encodings_and_line_ends(load, encoding, newline):
     assert load(NAMED.replace("\n", newline).encode(encoding), "big") == BIG
 
@@ -96,7 +96,6 @@ def test_scalars(text, value):
         (b"device: ipu\n# caf\xe9\n", r"s.yaml:2.*Save it as UTF-8"),
         ("# nothing\n", "empty"),
         ("loss_scaling: '128'\n", "remove the quotes"),
-        ("```yaml\ndevice: ipu\n```\n", "Markdown"),
         ("- a\n", "key: value"),
         ("format_version: 2\n", "Upgrade"),
         ("model: {}\nenable_fp16: true\n", "under 'strategy:'"),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -13,7 +12,7 @@ from typing import Any
 from ipu_kit.backends.executable import cache_key, cache_summary, describe_program
 from ipu_kit.backends.popart.compile_child import compile_offline
 from ipu_kit.backends.popart.compile_watch import compile_in_child, following_emulator, relaying_log
-from ipu_kit.errors import IpuKitWarning
+from ipu_kit.errors import warn
 from ipu_kit.host import hardware
 from ipu_kit.host.cache import CacheSlot, CacheStatus
 from ipu_kit.host.devices import Device
@@ -80,9 +79,7 @@ class Compiler:
                 if self._device.kind == "ipu_model"
                 else f"A device of {self._device.num_ipus} IPUs"
             )
-            warnings.warn(
-                f"{what} cannot use a cache, so cache_path has no effect.", IpuKitWarning, stacklevel=2
-            )
+            warn(f"{what} cannot use a cache, so cache_path has no effect.")
         return None
 
     def _compile_without_device(self, cache: Path, progress: CompileProgress) -> bool:
@@ -112,10 +109,7 @@ class Compiler:
         if self._uses_child:
             return nullcontext()
         if self._prepared.strategy.compile_timeout is not None:
-            message = (
-                "compile_timeout has no effect here: no compile for the IPU Model or poprun can be stopped."
-            )
-            warnings.warn(message, IpuKitWarning, stacklevel=2)
+            warn("compile_timeout has no effect here: no compile for the IPU Model or poprun can be stopped.")
         return relaying_log(self._device.popart())
 
 

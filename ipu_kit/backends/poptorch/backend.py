@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -15,7 +14,7 @@ from ipu_kit.backends.poptorch.compiler import Compiler, wait_for_ipus
 from ipu_kit.backends.poptorch.optimizer import DeviceOptimizer
 from ipu_kit.backends.poptorch.options import require_poptorch
 from ipu_kit.backends.poptorch.wrapper import Forward
-from ipu_kit.errors import ConfigError, IpuKitWarning
+from ipu_kit.errors import ConfigError, warn
 from ipu_kit.host import hardware
 from ipu_kit.host.devices import Device
 from ipu_kit.host.faults import poptorch_errors
@@ -118,8 +117,7 @@ class PoptorchBackend:
 
     def set_hidden_state(self, state: Mapping[str, Any]) -> None:
         if self._prepared.strategy.loss_scaling == "auto":
-            message = "PopTorch cannot restore the automatic loss scale, so it adapts afresh."
-            warnings.warn(message, IpuKitWarning, stacklevel=4)
+            warn("PopTorch cannot restore the automatic loss scale, so it adapts afresh.")
         if "seed" in state and is_random(self._prepared):
             with poptorch_errors(self._poptorch, "Setting the random state"):
                 self._executor.rng_state = [state["seed"], *self._fitting_generator(state)]

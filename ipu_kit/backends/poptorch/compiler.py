@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -24,7 +23,7 @@ from ipu_kit.backends.poptorch.options import (
     set_seed,
 )
 from ipu_kit.backends.poptorch.wrapper import Forward, Wrapper
-from ipu_kit.errors import IpuKitWarning
+from ipu_kit.errors import warn
 from ipu_kit.host import hardware
 from ipu_kit.host.cache import CacheSlot, CacheStatus
 from ipu_kit.host.devices import EMULATOR, Device
@@ -100,8 +99,7 @@ class Compiler:
         asked = prepared.strategy.cache_path
         if device.kind == "ipu_model":
             if asked:
-                message = "The IPU Model cannot use a cache, so cache_path has no effect."
-                warnings.warn(message, IpuKitWarning, stacklevel=2)
+                warn("The IPU Model cannot use a cache, so cache_path has no effect.")
             return None
         # Either variable would be obeyed with PopART's own key, which can run a stale executable.
         root = asked or os.environ.get("POPTORCH_CACHE_DIR") or os.environ.get("POPART_CACHE_DIR")
@@ -159,5 +157,5 @@ def wait_for_ipus(prepared: Prepared, device: Device, launch: Launch) -> None:
             ).detach()
         return
     if found.module is None and timeout:
-        warnings.warn(f"attach_timeout has no effect: {found.reason}.", IpuKitWarning, stacklevel=2)
+        warn(f"attach_timeout has no effect: {found.reason}.")
     hardware.step_aside()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import os
 import time
-import warnings
 from collections.abc import Mapping
 from datetime import timedelta
 from types import ModuleType
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Callable
 import torch
 
 from ipu_kit import sdk
-from ipu_kit.errors import ConfigError, DeviceError, IpuKitWarning, raise_problems
+from ipu_kit.errors import ConfigError, DeviceError, raise_problems, warn
 from ipu_kit.host.devices import IPU_VERSIONS, requested_device
 from ipu_kit.host.engine_options import engine_options
 from ipu_kit.host.launch import Launch, current_launch
@@ -190,11 +189,9 @@ def _warn_of_what_stays_behind(strategy: IpuStrategy, training: bool) -> None:
         del places["the optimizer"]
     parts = [f"{', '.join(names)} (in {place})" for place, names in places.items() if names]
     if parts:
-        warnings.warn(
+        warn(
             f"poptorch.Options cannot hold {'; '.join(parts)}. Apply these yourself, or have `build` do it "
-            "with runtime='poptorch'.",
-            IpuKitWarning,
-            stacklevel=4,
+            "with runtime='poptorch'."
         )
 
 
