@@ -4,7 +4,6 @@
 Each raises that step's refusals. The resulting `Program` runs one replica over a group of micro-batches.
 """
 
-from ipu_kit.emulator.engine.carriers import carrier_dtype, isolated, to_numpy, to_torch
 from ipu_kit.emulator.engine.custom import register_custom_op
 from ipu_kit.emulator.engine.half import round_to_half, round_to_half_
 from ipu_kit.emulator.engine.inference import infer_node
@@ -21,6 +20,7 @@ from ipu_kit.emulator.engine.model import (
 )
 from ipu_kit.emulator.engine.program import Program, compile_graph
 from ipu_kit.emulator.engine.randomness import derive_seed
+from ipu_kit.emulator.engine.storage_types import isolated, storage_dtype, to_numpy, to_torch
 
 __all__ = [
     "GRADIENT_PREFIX",
@@ -32,7 +32,6 @@ __all__ = [
     "Program",
     "Progress",
     "TensorType",
-    "carrier_dtype",
     "compile_graph",
     "derive_seed",
     "infer_node",
@@ -41,6 +40,7 @@ __all__ = [
     "register_custom_op",
     "round_to_half",
     "round_to_half_",
+    "storage_dtype",
     "to_numpy",
     "to_torch",
 ]

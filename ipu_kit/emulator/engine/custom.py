@@ -8,9 +8,9 @@ from typing import Any, Callable
 import numpy as np
 import torch
 
-from ipu_kit.emulator.engine.carriers import borrow, isolated
 from ipu_kit.emulator.engine.definition import DEFINITIONS, Call, Kernel
 from ipu_kit.emulator.engine.model import TensorType
+from ipu_kit.emulator.engine.storage_types import borrow, isolated
 from ipu_kit.emulator.exceptions import popart_exception
 from ipu_kit.spec import ONNX_DOMAIN, operator
 

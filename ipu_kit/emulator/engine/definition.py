@@ -30,7 +30,7 @@ class Stacking(enum.Enum):
 
 @dataclass
 class Kernel:
-    """`run` takes the node's inputs as carriers, None for a blank one, and returns one tensor per type."""
+    """`run` takes the node's inputs in their storage types, None for a blank one, and returns one tensor per type."""
 
     run: Callable[..., Any]
     types: Sequence[TensorType]

@@ -29,9 +29,9 @@ def largest_group(graph: Graph, varying: set[str], watched: Collection[str]) -> 
         return 1
     allocated = [name for node, kernel in kernels.items() if not kernel.view for name in node.writes]
     activations = sum(
-        graph.types[name].carrier_bytes for name in (*graph.streams, *allocated) if name in varying
+        graph.types[name].storage_bytes for name in (*graph.streams, *allocated) if name in varying
     )
-    weights = sum(graph.types[name].carrier_bytes for name in (*graph.variables, *graph.constants))
+    weights = sum(graph.types[name].storage_bytes for name in (*graph.variables, *graph.constants))
     return max(1, (_BASE_ALLOWANCE + _ALLOWANCE_PER_WEIGHT_BYTE * weights) // max(activations, 1))
 
 

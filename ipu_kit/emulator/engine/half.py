@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ipu_kit.emulator.engine.carriers import to_torch
 from ipu_kit.emulator.engine.randomness import derive_seed, generator
+from ipu_kit.emulator.engine.storage_types import to_torch
 
 _SPARE = 2**13  # float32 values from one normal float16 value up to the next
 _SUBNORMAL_STEP = 2.0**-24

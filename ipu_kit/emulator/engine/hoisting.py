@@ -6,10 +6,10 @@ from typing import Collection, Mapping, Sequence
 
 from torch import Tensor
 
-from ipu_kit.emulator.engine.carriers import to_torch
 from ipu_kit.emulator.engine.codegen import Function
 from ipu_kit.emulator.engine.model import Graph, Node
 from ipu_kit.emulator.engine.steps import StepMaker
+from ipu_kit.emulator.engine.storage_types import to_torch
 
 
 class Hoisted:

@@ -9,10 +9,10 @@ import numpy as np
 import onnx
 
 import ipu_kit.emulator.engine.ops  # noqa: F401  (fills DEFINITIONS)
-from ipu_kit.emulator.engine.carriers import borrow, isolated, to_numpy
 from ipu_kit.emulator.engine.definition import DEFINITIONS, Call, Kernel
 from ipu_kit.emulator.engine.model import GraphOptions, Node, TensorType
 from ipu_kit.emulator.engine.protos import read_node, read_opsets
+from ipu_kit.emulator.engine.storage_types import borrow, isolated, to_numpy
 from ipu_kit.emulator.engine.subgraphs import inlined
 from ipu_kit.emulator.exceptions import NotEmulatedError, popart_exception
 from ipu_kit.spec import ONNX_DOMAIN, operator, popart_ops

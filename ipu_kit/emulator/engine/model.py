@@ -39,7 +39,7 @@ class TensorType:
         return math.prod(self.shape)
 
     @property
-    def carrier_bytes(self) -> int:
+    def storage_bytes(self) -> int:
         return self.size * (4 if self.is_half else self.dtype.itemsize)
 
     @property

@@ -5,9 +5,7 @@ These operators are not public, so they are tried once against the public ones, 
 
 from __future__ import annotations
 
-import re
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, Sequence
 
 import torch
@@ -32,15 +30,11 @@ def pays_for_linear(rows: int, inner: int, columns: int, training: bool) -> bool
 def _outruns_mkl() -> bool:
     """torch's own product goes to MKL, which leaves AMD's AVX-512 unused and so runs at half oneDNN's speed there.
 
-    With AVX2 alone MKL is the faster. Zen 4 runs AVX-512 in two halves and gains little, which is not worth
+    The gain needs a full-width AVX-512 unit, which came with the VP2INTERSECT instruction. Elsewhere it is not worth
     oneDNN's rounding error of up to twice MKL's. The choice is not timed: a resumed run must round as the first did.
     """
-    try:
-        processor = Path("/proc/cpuinfo").read_text()
-    except OSError:
-        return False
-    is_zen_4 = re.search(r"^cpu family\s*: 25$", processor, re.MULTILINE)
-    return "AuthenticAMD" in processor and "avx512f" in processor and not is_zen_4
+    processor = getattr(torch.cpu, "get_capabilities", dict)()  # Older releases of torch report nothing.
+    return "AMD" in processor.get("cpu_name", "") and processor.get("avx512_vp2intersect", False)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "") -> Tensor:

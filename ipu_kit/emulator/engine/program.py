@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ipu_kit.emulator.engine.backward import WeightGradients, gradients_of
-from ipu_kit.emulator.engine.carriers import borrow, to_numpy, without_autocast
 from ipu_kit.emulator.engine.codegen import Function
 from ipu_kit.emulator.engine.definition import call_of
 from ipu_kit.emulator.engine.device import check_node, check_tensors
@@ -20,6 +19,7 @@ from ipu_kit.emulator.engine.hoisting import Hoisted
 from ipu_kit.emulator.engine.inference import define
 from ipu_kit.emulator.engine.model import GRADIENT_PREFIX, GradientObserver, Graph, GroupResult, Progress
 from ipu_kit.emulator.engine.steps import Context, StepMaker
+from ipu_kit.emulator.engine.storage_types import borrow, to_numpy, without_autocast
 
 
 def compile_graph(graph: Graph, progress: Progress | None = None, observed: Collection[str] = ()) -> Program:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ipu_kit.emulator.engine.carriers import carrier_dtype
 from ipu_kit.emulator.engine.definition import Call, Kernel, Stacking, graphcore_op, onnx_op
 from ipu_kit.emulator.engine.protos import read_dtype
+from ipu_kit.emulator.engine.storage_types import storage_dtype
 
 Map = Callable[[Tensor], Tensor]
 
@@ -116,12 +116,12 @@ def identity(call: Call) -> Kernel:
 @onnx_op("Cast")
 def cast(call: Call) -> Kernel:
     source, dtype = call.input(), read_dtype(call.attribute("to"))
-    carrier = carrier_dtype(dtype)
+    stored = storage_dtype(dtype)
     result = source.with_dtype(dtype)
     if source.is_half and dtype == np.float32 and call.training:
         # Through a real half tensor, so that the gradient is narrowed here, and in a buffer of its own.
         return Kernel(lambda x: x.half().float(), [result], Stacking.FIRST)
-    return Kernel(lambda x: x.to(carrier), [result], Stacking.FIRST, exact=source.dtype == dtype)
+    return Kernel(lambda x: x.to(stored), [result], Stacking.FIRST, exact=source.dtype == dtype)
 
 
 @graphcore_op("Scale")

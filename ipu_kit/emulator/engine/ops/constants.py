@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from ipu_kit import spec
-from ipu_kit.emulator.engine.carriers import borrow
 from ipu_kit.emulator.engine.definition import Call, Kernel, graphcore_op, onnx_op
 from ipu_kit.emulator.engine.model import TensorType
 from ipu_kit.emulator.engine.protos import read_dtype
+from ipu_kit.emulator.engine.storage_types import borrow
 
 
 def _giving(value: np.ndarray) -> Kernel:

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ipu_kit.emulator.engine.carriers import to_torch
 from ipu_kit.emulator.engine.definition import Call, Kernel, Stacking, onnx_op
+from ipu_kit.emulator.engine.storage_types import to_torch
 
 _HALF = np.float32(0.5)
 _CUBIC_A = -0.75  # PopART does not read `cubic_coeff_a`

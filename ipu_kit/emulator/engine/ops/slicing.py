@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ipu_kit.emulator.engine.carriers import to_torch
 from ipu_kit.emulator.engine.definition import Call, Kernel, Stacking, graphcore_op, onnx_op
 from ipu_kit.emulator.engine.ops.shapes import rearranging
+from ipu_kit.emulator.engine.storage_types import to_torch
 
 _STEP_PATTERN = "Slice2SliceSubsample"
 

@@ -1,4 +1,4 @@
-"""Which torch tensor carries a device tensor.
+"""Storage types: the torch dtype in which each device dtype is held.
 
 FLOAT16 travels as float32 holding only values that float16 can represent: half arithmetic on a CPU is slow,
 or missing. Unsigned types that torch lacks travel in the next wider signed type.
@@ -17,32 +17,32 @@ _WIDENED = {"float16": "float32", "uint16": "int32", "uint32": "int64", "uint64"
 
 
 @lru_cache(maxsize=None)
-def _carrier(dtype: np.dtype) -> np.dtype:
+def _storage_type(dtype: np.dtype) -> np.dtype:
     return np.dtype(_WIDENED.get(dtype.name, dtype.name))
 
 
-def carrier_dtype(dtype: np.dtype) -> torch.dtype:
-    return getattr(torch, _carrier(dtype).name)
+def storage_dtype(dtype: np.dtype) -> torch.dtype:
+    return getattr(torch, _storage_type(dtype).name)
 
 
 def to_torch(array: np.ndarray) -> torch.Tensor:
-    """A contiguous copy of `array` in its carrier type, safe to update in place in any autograd mode."""
+    """A contiguous copy of `array` in its storage type, safe to update in place in any autograd mode."""
     with torch.inference_mode(False):
-        return torch.from_numpy(np.array(array, dtype=_carrier(array.dtype), order="C"))
+        return torch.from_numpy(np.array(array, dtype=_storage_type(array.dtype), order="C"))
 
 
 def borrow(array: np.ndarray) -> torch.Tensor:
-    """`array` in its carrier type, for reading only. Shares the array's memory where torch allows it."""
+    """`array` in its storage type, for reading only. Shares the array's memory where torch allows it."""
     flags = array.flags
     if not (flags.writeable and flags.c_contiguous and flags.aligned) or min(array.strides, default=0) < 0:
         return to_torch(array)
     if array.dtype == np.float16:
         return torch.from_numpy(array).float()
-    return torch.from_numpy(array.astype(_carrier(array.dtype), copy=False))
+    return torch.from_numpy(array.astype(_storage_type(array.dtype), copy=False))
 
 
 def to_numpy(tensor: torch.Tensor, dtype: np.dtype) -> np.ndarray:
-    """The value of a carrier as `dtype`. Shares the tensor's memory where it can."""
+    """The value of a stored tensor as `dtype`. Shares the tensor's memory where it can."""
     if tensor.requires_grad:
         tensor = tensor.detach()
     if dtype == np.float16:
