@@ -129,7 +129,7 @@ def _bundled_job(workload: Workload, keys: Mapping[str, Any], directory: Path) -
 
 
 def _localise_paths(options: dict[str, Any], directory: Path) -> None:
-    for key, folder in (("cache_path", "cache"), ("profile_dir", "profile")):
+    for key, folder in (("cache_path", "cache"), ("profile_dir", "profile"), ("dump_dir", "dump")):
         if options.get(key):
             options[key] = folder
     for op in options.get("custom_ops", {}).values():

@@ -24,6 +24,7 @@ _PATH_KEYS = {
     "train.output_dir": "output",
     "*.cache_path": "output",
     "*.profile_dir": "output",
+    "*.dump_dir": "output",
     "*.custom_ops.*.library": "name",
 }
 _EXISTS: dict[str, Callable[[Any], bool]] = {

@@ -148,6 +148,7 @@ class StrategyOptions(_PaddleAliases):
     compile_stall_warning: Positive = _option(600.0, "Seconds without compile progress before a warning.")
     cache_path: Optional[Text] = _option(None, "The folder of the executable cache.")
     profile_dir: Optional[Text] = _option(None, "The folder for a PopVision profile.")
+    dump_dir: Optional[Text] = _option(None, "The folder for a copy of what each compile gives PopART.")
     compilation_progress_logger: SkipJsonSchema[Optional[Callable[[int, int], Any]]] = _option(
         None, "Called as fn(progress, total) during a compile."
     )
@@ -178,7 +179,7 @@ class StrategyOptions(_PaddleAliases):
 def with_paths_under(folder: Path, options: Mapping[str, Any]) -> dict[str, Any]:
     """A copy of checked `options` in which relative paths start from `folder`."""
     result = plain(options)
-    holders = [(result, "cache_path"), (result, "profile_dir")]
+    holders = [(result, "cache_path"), (result, "profile_dir"), (result, "dump_dir")]
     holders += [(op, "library") for op in result.get("custom_ops", {}).values()]
     for holder, key in holders:
         if holder.get(key):

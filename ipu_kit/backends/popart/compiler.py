@@ -12,6 +12,8 @@ from typing import Any
 from ipu_kit.backends.executable import cache_key, cache_summary, describe_program
 from ipu_kit.backends.popart.compile_child import compile_offline
 from ipu_kit.backends.popart.compile_watch import compile_in_child, following_emulator, relaying_log
+from ipu_kit.backends.popart.dump import dump_root, write_dump
+from ipu_kit.backends.popart.variables import expected_variables
 from ipu_kit.errors import warn
 from ipu_kit.host import hardware
 from ipu_kit.host.cache import CacheSlot, CacheStatus
@@ -39,6 +41,9 @@ class Compiler:
             timeout=strategy.compile_timeout,
             stall_warning=strategy.compile_stall_warning,
         )
+        dumps = dump_root(strategy.dump_dir)
+        if dumps is not None:
+            write_dump(dumps, self._model, self._program, device.num_ipus, expected_variables(self._prepared))
         root = self._cache_root()
         with progress, ExitStack() as stack:
             if root is None and not self._uses_child and device.kind != "offline":

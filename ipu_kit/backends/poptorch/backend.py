@@ -30,6 +30,8 @@ class PoptorchBackend:
     def __init__(self, prepared: Prepared, request: Request, device: Device, launch: Launch) -> None:
         self.device = device
         self._prepared, self._launch, self._poptorch = prepared, launch, require_poptorch()
+        if prepared.strategy.dump_dir is not None:
+            warn("dump_dir stays empty: PopTorch makes its own graph and does not hand it out.")
         self._forward = Forward(self._poptorch, prepared, request)
         self._wrapper = self._forward.wrapper()
         self._first_replica = prepared.step.replicas * launch.rank if prepared.graph.training else 0
