@@ -50,7 +50,7 @@ def _binary_cross_entropy(emitter: Emitter, logits: str, target: str) -> str:
 
 
 def _mean(emitter: Emitter, terms: str) -> str:
-    return emitter.op("ReduceMean", [emitter.reshape(terms, [-1])], axes=[0], keepdims=0)
+    return emitter.op("ReduceMean", [terms], axes=list(range(len(emitter.type(terms).shape))), keepdims=0)
 
 
 _LOSSES = {

@@ -39,12 +39,14 @@ _DTYPE_ATTRIBUTES = {
 def set_precision(graph: Graph, default: str | None) -> Graph:
     """Run each node in its scope's `precision`, else in `default`, else as it is."""
     asked = {node: node.settings.get("precision", default) for node in graph.nodes}
-    if not any(asked.values()):
+    if not any(asked.values()) and all(type_.dtype != HALF for type_ in graph.types.values()):
         return graph
     dtypes = {node: HALF if name == "fp16" else FLOAT for node, name in asked.items() if name}
     dtypes.update(
         dict.fromkeys(_needing_fp32(graph, {node for node in dtypes if dtypes[node] == HALF}), FLOAT)
     )
+    # PopART keeps the sum and the count of a mean in the operator's own type.
+    dtypes.update({node: FLOAT for node in graph.nodes if node.op == "ReduceMean"})
     converter = _Converter(graph, dtypes)
     for node in graph.nodes:
         converter.add(node)
@@ -107,7 +109,7 @@ def _outgrows_its_terms(
         return True
     (total,) = reduction.outputs
     is_divided = any(reader.op == "Div" and reader.inputs[0] == total for reader in consumers[total])
-    return reduction.op == "ReduceSum" and (is_divided or graph.types[total].size == 1)
+    return graph.types[total].size == 1 or (reduction.op == "ReduceSum" and is_divided)
 
 
 def _making_angles(graph: Graph, half_nodes: set[Node]) -> set[Node]:
@@ -163,7 +165,9 @@ class _Converter:
         # A Cast takes any type, so converting its input would only add a second one.
         for index in _data_inputs(self._source, node) if node.op != "Cast" else ():
             name = inputs[index]
-            inputs[index] = self._as(name, self._source.types[name].dtype if asked is None else asked, node)
+            dtype = self._source.types[name].dtype if asked is None else asked
+            # PopART reads Clip's bounds and Pad's value as float32, whatever the operator's type.
+            inputs[index] = self._as(name, FLOAT if index and node.op in ("Clip", "Pad") else dtype, node)
         floats = [name for name in node.outputs if name and self._source.types[name].is_float]
         if asked is not None and floats:
             self._graph.types.update(

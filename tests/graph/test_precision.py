@@ -167,3 +167,40 @@ def test_angles_of_late_positions_keep_their_phase(product):
     model = Forward(lambda m, steps: product(steps.float().unsqueeze(1), frequencies).sin())
     steps = torch.tensor([999, 4001])
     torch.testing.assert_close(in_half(model, steps), model(steps), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        nn.functional.relu6,
+        lambda x: x.clamp(min=0.1),
+        lambda x: x.logsumexp(-1),
+        lambda x: nn.functional.pad(x, (1, 1), value=2.5),
+    ],
+)
+def test_bounds_and_fill_values_reach_popart_as_float32(function):
+    x = torch.linspace(-8, 8, 8).reshape(2, 4)
+    torch.testing.assert_close(in_half(Forward(lambda m, x: function(x)), x), function(x), atol=1e-2, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("loss", "reference"),
+    [
+        ("mse", nn.MSELoss()),
+        ("l1", nn.L1Loss()),
+        ("bce_with_logits", nn.BCEWithLogitsLoss()),
+        (nn.L1Loss(), nn.L1Loss()),
+        (nn.BCEWithLogitsLoss(), nn.BCEWithLogitsLoss()),
+    ],
+)
+def test_a_mean_over_more_elements_than_fp16_can_count(loss, reference):
+    torch.manual_seed(0)
+    model, x, y = nn.Conv2d(3, 3, 1), torch.randn(2, 3, 128, 128), torch.rand(2, 3, 128, 128)
+    expected = reference(model(x), y)
+    expected.backward()
+    strategy = emulated(enable_fp16=True, loss_scaling=1024)
+    with strategy.build(model, (x, y), loss=loss, optimizer=ik.Optimizer("sgd", lr=1.0)) as session:
+        assert session.run(x, y)["loss"].item() == pytest.approx(expected.item(), rel=2e-3)
+        torch.testing.assert_close(
+            session.state_dict()["bias"], (model.bias - model.bias.grad).detach(), atol=2e-3, rtol=0
+        )

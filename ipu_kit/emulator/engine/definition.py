@@ -109,6 +109,11 @@ class Call:
         self.require(value.dtype.kind in "iu", f"the input '{role}' must hold integers, not {value.dtype}")
         return value.reshape(-1).tolist()
 
+    def static_float(self, index: int, role: str) -> float:
+        value = self.static(index, role)
+        self.require(value.dtype == np.float32, f"the input '{role}' must be float32, not {value.dtype}")
+        return value.item()
+
     def axis(self, axis: int, rank: int) -> int:
         """An axis counted from the front."""
         self.require(-rank <= axis < rank, f"axis {axis} is outside [{-rank}, {rank - 1}], for rank {rank}")

@@ -6,7 +6,7 @@ import torch
 from support.engine import Runner, make_model, node, normal
 
 from ipu_kit.emulator.engine import round_to_half
-from ipu_kit.emulator.exceptions import poplar_application_runtime_error
+from ipu_kit.emulator.exceptions import popart_exception, poplar_application_runtime_error
 
 ONE = np.float16([1])
 SUM = node("gc.IdentityLoss", "y", "loss", reduction="Sum")
@@ -124,3 +124,16 @@ def test_rounding_leaves_the_float32_side_of_a_cast_alone():
     result = runner()
     assert runner.variables["w"].numpy() == result["d/other"] == np.float32(0.1)
     assert result["d/w"] == np.float16(0.1)
+
+
+@pytest.mark.parametrize(("op", "inputs"), [("Clip", "x value"), ("Pad", "x pads value")])
+def test_a_bound_or_a_fill_value_must_be_float32(op, inputs):
+    constants = {"pads": np.int64([1, 1]), "value": np.float16(0.5)}
+    with pytest.raises(popart_exception, match="must be float32, not float16"):
+        Runner(make_model([node(op, inputs)], {"x": ONE}, constants=constants))
+
+
+@pytest.mark.parametrize(("value", "count", "expected"), [(100, 1000, np.inf), (0.5, 70_000, 0), (3, 10, 3)])
+def test_a_mean_keeps_its_sum_and_its_count_in_float16(value, count, expected):
+    x = np.full(count, value, np.float16)
+    assert Runner(make_model([node("ReduceMean", "x")], {"x": x}))({"x": x})["y"] == expected

@@ -144,8 +144,10 @@ def clip(call: Call) -> Kernel:
     if call.node.opset < 11:
         low, high = call.attribute("min", -math.inf), call.attribute("max", math.inf)
     else:
-        low = call.static(1, "min").item() if call.has(1) else -math.inf
-        high = call.static(2, "max").item() if call.has(2) else math.inf
+        low = call.static_float(1, "min") if call.has(1) else -math.inf
+        high = call.static_float(2, "max") if call.has(2) else math.inf
+    if call.input().is_half:  # PopART moves the bounds into float16's range, so infinity is clipped too.
+        low, high = np.clip([low, high], -65504, 65504).astype(np.float16).tolist()
     if not call.input().is_float:
         limits = np.iinfo(call.input().dtype)
         low, high = int(max(low, limits.min)), int(min(high, limits.max))

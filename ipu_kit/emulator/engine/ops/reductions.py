@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ipu_kit.emulator.engine.definition import Call, Kernel, Stacking, graphcore_op, onnx_op
+from ipu_kit.emulator.engine.half import round_to_half_
 from ipu_kit.emulator.engine.model import TensorType
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]
@@ -30,6 +31,13 @@ def _extreme(function: Callable[..., Tensor], x: Tensor, dims: Sequence[int]) ->
 
 def _mean(x: Tensor, dims: Sequence[int]) -> Tensor:
     return x.mean(list(dims)) if x.is_floating_point() else x.double().mean(list(dims))
+
+
+def _half_mean(x: Tensor, dims: Sequence[int]) -> Tensor:
+    """PopART stores the sum in float16 and divides by a float16 count. Either can overflow."""
+    total = x.sum(list(dims)).contiguous()
+    round_to_half_(total.data)
+    return total / torch.tensor(float(x.numel() // max(total.numel(), 1))).half().float()
 
 
 def _l2(x: Tensor, dims: Sequence[int]) -> Tensor:
@@ -63,6 +71,8 @@ def _reduced(call: Call, given: Sequence[int] | None) -> tuple[list[int], Tensor
 def reduction(call: Call) -> Kernel:
     dims, result = _reduced(call, call.attribute("axes", None))
     function, shape = _REDUCTIONS[call.node.op], (*call.lead, *result.shape)
+    if function is _mean and result.is_half:
+        function = _half_mean
 
     def run(x: Tensor) -> Tensor:
         reduced = function(x, dims) if dims else function(x.unsqueeze(-1), [-1])

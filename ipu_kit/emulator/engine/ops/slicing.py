@@ -87,7 +87,7 @@ def pad(call: Call) -> Kernel:
     else:
         pads, value = (
             call.static_ints(1, "pads"),
-            call.static(2, "constant_value").item() if call.has(2) else 0,
+            call.static_float(2, "constant_value") if call.has(2) else 0,
         )
     call.require(len(pads) == 2 * x.rank, f"it needs two pads for each axis of {x}, and has {pads}")
     before, after = pads[: x.rank], pads[x.rank :]
