@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 
@@ -23,6 +25,19 @@ from ipu_kit.session.weights import ModelWatch, Weights
 if TYPE_CHECKING:
     from onnx import ModelProto
 
+_Method = TypeVar("_Method", bound="Callable[..., Any]")
+
+
+def _locked(method: _Method) -> _Method:
+    """Calls from several threads take turns: a step changes the weights, the counters and the seed together."""
+
+    @functools.wraps(method)
+    def call(self: Session, /, *args: Any, **kwargs: Any) -> Any:
+        with self._lock:
+            return method(self, *args, **kwargs)
+
+    return cast(_Method, call)
+
 
 class Session:
     """Made by `IpuStrategy.build`. Use it in a `with` block, or call `close`, to give the IPUs back."""
@@ -31,6 +46,7 @@ class Session:
         self, prepared: Prepared, backend: Backend, module: torch.nn.Module | None, launch: Launch
     ) -> None:
         step = prepared.step
+        self._lock = threading.RLock()
         self.device = backend.device
         self.micro_batch_size = step.micro_batch_size
         self.samples_per_step = step.rows  # the rows that one `run` takes in this process
@@ -70,6 +86,7 @@ class Session:
         """The model that PopART was given."""
         return self._backend.onnx_model()
 
+    @_locked
     def run(self, /, *inputs: Any, **named_inputs: Any) -> dict[str, Any]:
         """One step over `samples_per_step` rows. The results are tensors if an input is, else arrays."""
         self._require_device()
@@ -87,6 +104,7 @@ class Session:
         shaped = [results[output.port.tensor].reshape(output.shape) for output in batching.outputs]
         return batching.results(shaped, as_tensors)
 
+    @_locked
     def predict(self, /, *inputs: Any, **named_inputs: Any) -> dict[str, Any]:
         """Infer on any number of rows. An output with no batch axis, such as the loss, is the mean over them."""
         self._require_device()
@@ -101,17 +119,20 @@ class Session:
         means = (name for name, axis in self.batch_axes.items() if axis is None)
         return {name: self._batching.terms(name, arrays, slice(None)) for name in means}
 
+    @_locked
     def state_dict(self) -> dict[str, torch.Tensor]:
         """Copies of the weights and buffers, whole, under the model's own names and in its dtypes."""
         self._require_device()
         return self._weights.state_dict()
 
+    @_locked
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace all weights and buffers. The optimizer's state stays as it is."""
         self._require_device()
         self._weights.load(self._weights.checked(state))
         self._watch.accept()
 
+    @_locked
     def optimizer_state_dict(
         self, format: str = "torch", *, names: Mapping[str, str] | None = None, transpose: Sequence[str] = ()
     ) -> dict[str, Any]:
@@ -122,6 +143,7 @@ class Session:
         optimizer = self._require_optimizer()
         return optimizer.exported(format, optimizer.read(), names=names, transpose=transpose)
 
+    @_locked
     def load_optimizer_state_dict(
         self,
         state: Mapping[str, Any],
@@ -138,6 +160,7 @@ class Session:
             optimizer.bound.restore(state)
         optimizer.write_parts(imported, parts)
 
+    @_locked
     def sync(self) -> None:
         """Copy the weights into the torch model and the state into the optimizer, which can then go on alone."""
         self._require_device()
@@ -151,11 +174,13 @@ class Session:
         if self._optimizer:
             self._optimizer.bound.write_state(self._optimizer.read())
 
+    @_locked
     def save(self, directory: str | os.PathLike[str], *, extra: Mapping[str, Any] | None = None) -> None:
         """Write a checkpoint, with `extra` as JSON in it. Every process calls this, and rank 0 writes."""
         self._require_device()
         self._launch.on_first_rank(lambda: write_checkpoint(directory, self._checkpoint(extra or {})))
 
+    @_locked
     def load(self, directory: str | os.PathLike[str]) -> dict[str, Any]:
         """Continue from a checkpoint, and return its `extra`. An inference session takes only the weights."""
         self._require_device()
@@ -168,15 +193,18 @@ class Session:
         self.step = checkpoint.meta.get("step", 0)
         return checkpoint.meta.get("extra", {})
 
+    @_locked
     def detach(self) -> None:
         """Give the IPUs up for a while. Nothing is lost, and the next `run` takes them back."""
         if not self._closed:
             self._backend.detach()
 
+    @_locked
     def attach(self) -> None:
         self._require_device()
         self._backend.attach()
 
+    @_locked
     def close(self) -> None:
         """Give the IPUs up for good. What was not synced or saved is gone."""
         self._closed = True

@@ -26,6 +26,7 @@ class Weights:
         }
         self._micro_batches = 0  # trained on by one replica since the counters were last brought up to date
         self._was_loaded = False
+        self._own_infinities: dict[str, int] = {}
         self._warn_of_idle_statistics()
 
     def _warn_of_idle_statistics(self) -> None:
@@ -56,7 +57,23 @@ class Weights:
         for name, array in self.arrays(names).items():
             entry = self._graph.state[name]
             state.update(dict.fromkeys((name, *entry.aliases), to_torch(array, entry.host_dtype)))
+        broken = [name for name in state if name in self._graph.state and self._is_broken(name, state[name])]
+        if broken:
+            warn(
+                f"The weights {listing(map(repr, broken))} are not finite. Go back to an earlier checkpoint. "
+                "Then look for NaN in the data, lower the learning rate, or under fp16 set loss_scaling='auto'."
+            )
         return state
+
+    def _is_broken(self, name: str, tensor: torch.Tensor) -> bool:
+        """Whether it holds NaN, or more infinities than the model came with, as a mask does."""
+        array = to_numpy(tensor, repr(name))
+        if np.isfinite(array).all():
+            return False
+        if name not in self._own_infinities:  # Counted once, since `sync` writes over the model's values.
+            own = self._graph.state[name].value
+            self._own_infinities[name] = 0 if own is None else int(np.isinf(own).sum())
+        return bool(np.isnan(array).any() or np.isinf(array).sum() > self._own_infinities[name])
 
     def checked(self, state: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """`state` as arrays for `load`, or an error that names all that does not fit."""

@@ -1,0 +1,52 @@
+"""Threads that share a session, and weights that are not finite."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support.small_models import Forward, emulated, mlp, rows
+from torch import nn
+
+import ipu_kit as ik
+from ipu_kit.session.checkpoint import read_checkpoint
+
+
+def test_threads_take_turns_and_each_save_holds_one_step(tmp_path):
+    strategy, batch = emulated(micro_batch_size=2, accumulation_factor=2), rows(4)
+    serial, shared = (
+        strategy.build(mlp(), batch, loss="cross_entropy", optimizer=ik.Optimizer("adamw")) for _ in range(2)
+    )
+    expected = [serial.state_dict()]
+    for _ in range(24):
+        serial.run(*batch)
+        expected.append(serial.state_dict())
+
+    def work(index):
+        shared.run(*batch)
+        if index % 6 == 0:
+            shared.save(tmp_path / str(index))
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(work, range(24)))
+    torch.testing.assert_close(shared.state_dict(), expected[-1], rtol=0, atol=0)
+    for saved in map(read_checkpoint, tmp_path.iterdir()):
+        torch.testing.assert_close(saved.weights, expected[saved.meta["step"]], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_weights_that_are_not_finite_are_named_each_time(tmp_path, value):
+    x = torch.ones(2, 3)
+    with emulated().build(nn.Linear(3, 3), (x, x), loss="mse", optimizer=ik.Optimizer("sgd")) as session:
+        session.run(x, x * value)
+        for call in (session.sync, session.sync, session.state_dict, lambda: session.save(tmp_path)):
+            with pytest.warns(ik.IpuKitWarning, match="'weight'.*not finite"):
+                call()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_mask_may_be_infinite():
+    model = Forward(lambda m, x: (x + m.mask).softmax(1))
+    model.register_buffer("mask", torch.tensor([0, -math.inf]))
+    with emulated().build(model, (torch.ones(1, 2),)) as session:
+        assert session.state_dict()["mask"].tolist() == [0, -math.inf]
