@@ -10,6 +10,7 @@ import math
 from enum import Enum
 from typing import Callable, NamedTuple, Union
 
+from ipu_kit.graph import ops
 from ipu_kit.graph.ir import Graph, Node
 
 
@@ -111,7 +112,7 @@ def _transposed(graph: Graph, node: Node, index: int, position: _Along, output: 
 
 def _reduced(graph: Graph, node: Node, index: int, position: _Along, output: str, rows: int) -> _Position:
     rank = len(graph.types[node.inputs[0]].shape)
-    given = [node.attrs.get("axis", 0)] if node.op.startswith("Arg") else node.attrs.get("axes")
+    given = [node.attrs.get("axis", 0)] if node.op in ops.ARG_REDUCTIONS else node.attrs.get("axes")
     axes = [axis % rank for axis in given or range(rank)]
     if position.axis in axes:
         return _Trail.ABSENT
@@ -141,11 +142,10 @@ def _gathered(graph: Graph, node: Node, index: int, position: _Along, output: st
     return _Along(position.axis + (index_rank - 1 if position.axis > axis else 0), position.step)
 
 
-_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
 _RULES: dict[str, _Rule] = {
-    **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), _reshaped),
-    **dict.fromkeys(("ArgMax", "ArgMin", *(f"Reduce{kind}" for kind in _REDUCTIONS)), _reduced),
-    **dict.fromkeys(("Gemm", "MatMul"), _multiplied),
+    **dict.fromkeys(ops.RESHAPES, _reshaped),
+    **dict.fromkeys(ops.ARG_REDUCTIONS | ops.REDUCTIONS, _reduced),
+    **dict.fromkeys(ops.MATMULS, _multiplied),
     "Gather": _gathered,
     "Transpose": _transposed,
 }

@@ -5,13 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ipu_kit.graph import ops
 from ipu_kit.graph.ir import Graph, Node
 
 ATTRIBUTE = "__available_memory"
-_PLANNED_OPS = frozenset(
-    {"Conv", "ConvTranspose", "Gather", "Gemm", "LSTM", "MatMul",
-     "Scatter", "ScatterElements", "ScatterReduce", "Sort", "TopK"}
-)  # fmt: skip
 
 
 def set_memory_proportions(graph: Graph, default: float | Sequence[float] | None) -> Graph:
@@ -24,5 +21,5 @@ def set_memory_proportions(graph: Graph, default: float | Sequence[float] | None
         return node if value is None else replace(node, attrs={**node.attrs, ATTRIBUTE: float(value)})
 
     result = graph.copy()
-    result.nodes = [annotated(node) if node.op in _PLANNED_OPS else node for node in graph.nodes]
+    result.nodes = [annotated(node) if node.op in ops.PLANNED else node for node in graph.nodes]
     return result

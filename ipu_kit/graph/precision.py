@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 from onnx import helper
 
+from ipu_kit.graph import ops
 from ipu_kit.graph.ir import Graph, Node, Placement, TensorType
 
 HALF, FLOAT = np.dtype("float16"), np.dtype("float32")
@@ -18,10 +19,7 @@ _STANDS_FOR_INFINITY = 1e9
 # Large enough to vanish under a softmax, and small enough that the sum of two masks is finite.
 _HALF_MASK = 30_000.0
 
-_VIEWS = frozenset(
-    {"Concat", "Detach", "Expand", "Flatten", "Identity", "Reshape",
-     "Slice", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
-)  # fmt: skip
+_VIEWS = ops.VIEWS | {"Concat", "Slice", "Tile"}
 _BOUNDS = frozenset({"Clip", "Greater", "Less", "Max", "Min"})
 _MASKING = _VIEWS | {"Add", "Equal", "Pad", "Sub", "Where"}
 _REDUCTIONS = frozenset({"ReduceL2", "ReduceMean", "ReduceSum", "ReduceSumSquare"})

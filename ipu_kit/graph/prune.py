@@ -6,10 +6,8 @@ from collections.abc import Iterator
 
 from onnx import GraphProto
 
+from ipu_kit.graph import ops
 from ipu_kit.graph.ir import Graph, Node
-
-# They matter although nothing reads their outputs.
-_SIDE_EFFECTS = frozenset({"Abort", "CopyVarUpdate"})
 
 
 def prune(graph: Graph) -> Graph:
@@ -17,7 +15,7 @@ def prune(graph: Graph) -> Graph:
     live = {port.tensor for port in graph.outputs} | {graph.loss or ""}
     nodes = []
     for node in reversed(graph.nodes):
-        if node.op in _SIDE_EFFECTS or any(name and name in live for name in node.outputs):
+        if node.op in ops.SIDE_EFFECTS or any(name and name in live for name in node.outputs):
             nodes.append(node)
             live.update(reads(node), node.outputs)
     live.update(port.tensor for port in graph.inputs)

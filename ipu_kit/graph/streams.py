@@ -8,13 +8,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ipu_kit.errors import Problem
+from ipu_kit.graph import ops
 from ipu_kit.graph.ir import Graph, Node
 
 # Poplar's host exchange buffer (HEXOPT in PopART's session.hpp). A larger stream fails at the end of a compile.
 LARGEST_STREAM_BYTES = 128 * 2**20
-_SAME_VALUES = frozenset(
-    {"Cast", "Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
-)
+_SAME_VALUES = ops.VIEWS | {"Cast"}
 
 
 def oversized_streams(graph: Graph) -> list[Problem]:

@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any, Callable, Optional
 
 from ipu_kit import spec
+from ipu_kit.graph import ops
 from ipu_kit.graph.ir import Graph, Node
 from ipu_kit.parallel.spmd import WHOLE, TensorSpec
 from ipu_kit.parallel.spmd.infer import notation_of
 from ipu_kit.parallel.spmd.rules import Labels, Notation
 
-RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 # The input that is added after the sum, and so by one shard only.
 BIAS_INPUT = {"Conv": 2, "Gemm": 2}
 
@@ -122,16 +122,9 @@ def _on_floats(rule: _Rule) -> _Rule:
 
 _Rule = Callable[[Graph, Node], Optional[Notation]]
 
-_ELEMENTWISE = """
-    Abs Acos Acosh Add And Asin Asinh Atan Atan2 Atanh Cast Ceil Clip Cos Cosh Detach Div Dropout Elu Equal
-    Erf Exp Expm1 Floor Fmod Gelu GeluErf Greater HardSigmoid Identity IsInf IsNaN LeakyRelu Less Log Log1p
-    Max Mean Min Mod Mul NearbyInt Neg Not Or Pow Reciprocal Relu Remainder Round Scale Selu Shrink Sigmoid
-    Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Swish Tan Tanh ThresholdedRelu Where
-"""
-
 _RULES: dict[str, _Rule] = {
-    **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
-    **dict.fromkeys(RESHAPES, _reshape),
+    **dict.fromkeys(ops.ELEMENTWISE, _elementwise),
+    **dict.fromkeys(ops.RESHAPES, _reshape),
     "Concat": lambda graph, node: _along(graph, node.inputs, [node.attrs["axis"]]),
     "Conv": _conv,
     "Expand": _expand,

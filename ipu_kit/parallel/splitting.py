@@ -9,11 +9,12 @@ from typing import Dict
 
 from ipu_kit.graph.emitter import Emitter
 from ipu_kit.graph.ir import Graph, Node, Placement, TensorType
+from ipu_kit.graph.ops import RESHAPES
 from ipu_kit.graph.prune import reads
 from ipu_kit.graph.relayout import relayout
 from ipu_kit.graph.state import Blocks
 from ipu_kit.parallel.mesh import Device, DimsMapping, Mesh, block_shape
-from ipu_kit.parallel.node_rules import BIAS_INPUT, RESHAPES
+from ipu_kit.parallel.node_rules import BIAS_INPUT
 from ipu_kit.parallel.ordering import group_by_ipu
 from ipu_kit.parallel.propagation import Sharding, Split
 from ipu_kit.parallel.spmd import WHOLE, TensorSpec

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 
 from ipu_kit.graph.ir import Graph, Node
-from ipu_kit.plan.operators import MAYBE_VIEWS, VIEWS
+from ipu_kit.graph.ops import MAYBE_VIEWS, VIEWS
 
 
 class Buffers:

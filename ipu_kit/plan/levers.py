@@ -10,9 +10,9 @@ from typing import Any
 
 from ipu_kit.graph import memory_proportion
 from ipu_kit.graph.ir import Graph, Node
+from ipu_kit.graph.ops import PRODUCTS
 from ipu_kit.graph.relayout import state_name, weight_behind
 from ipu_kit.plan.hardware import DEFAULT_MEMORY_PROPORTION
-from ipu_kit.plan.operators import PRODUCTS
 from ipu_kit.plan.setup import Setup
 
 _LOW_PROPORTION = 0.15

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ipu_kit.graph.ir import Graph, Node
+from ipu_kit.graph.ops import PRODUCTS
 from ipu_kit.plan.buffers import Buffers
-from ipu_kit.plan.operators import PRODUCTS
 
 
 def live_bytes(graph: Graph, buffers: Buffers) -> dict[Node, int]:

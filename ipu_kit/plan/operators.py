@@ -6,56 +6,36 @@ import math
 from collections.abc import Collection
 from typing import Callable
 
+from ipu_kit.graph import ops
 from ipu_kit.graph.ir import Graph, Node
-
-# Their results share the memory of their first input.
-VIEWS = frozenset({"Detach", "Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
-# Their results may share it, if PopART finds that safe.
-MAYBE_VIEWS = frozenset(
-    {"Concat", "DepthToSpace", "Pad", "Reverse", "Slice", "SpaceToDepth", "Split", "Subsample", "Tile"}
-)
-NORMS = frozenset({"BatchNormalization", "GroupNormalization", "InstanceNormalization"})
-PRODUCTS = frozenset({"Conv", "ConvTranspose", "GRU", "Gemm", "LSTM", "MatMul", "RNN"})
-
-# The gradients of these read no floats. Dropout's draws its mask again from the seed.
-_LINEAR = VIEWS | MAYBE_VIEWS | {
-    "Add", "AveragePool", "Cast", "CumSum", "Dropout", "DynamicAdd", "DynamicSlice", "DynamicUpdate", "DynamicZero",
-    "Gather", "GlobalAveragePool", "GroupedGather", "IdentityLoss", "Mean", "Neg", "Nop", "ReduceMean", "ReduceSum",
-    "Resize", "Scale", "ScaledAdd", "Scatter", "ScatterElements", "ShapedDropout", "Sort", "Sub", "Sum", "TopK",
-    "Upsample", "Where",
-}  # fmt: skip
-_BILINEAR = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "Mul"})
-_FROM_OUTPUT = frozenset(
-    {"Clip", "Exp", "Expm1", "LeakyRelu", "LogSoftmax", "Relu", "Sigmoid", "Softmax", "Sqrt", "Tanh"}
-)
-_FROM_BOTH = frozenset(
-    {"GRU", "GlobalMaxPool", "LSTM", "Max", "MaxPool", "Min", "RNN",
-     "ReduceL2", "ReduceLogSumExp", "ReduceMax", "ReduceMin"}
-)  # fmt: skip
-_GATES = {"GRU": 3, "LSTM": 4, "RNN": 1}
 
 
 def saved_tensors(graph: Graph, node: Node, with_gradient: Collection[str]) -> list[str]:
     """The inputs and outputs that the node's gradient reads. An unknown operator is taken to read its inputs."""
     inputs, outputs = ([name for name in names if name] for names in (node.inputs, node.outputs))
-    if node.op in _LINEAR:
+    if node.op in ops.GRADIENT_READS_NO_FLOATS:
         return [name for name in (*inputs, *outputs) if not graph.types[name].is_float]
-    if node.op in _BILINEAR:
+    if node.op in ops.GRADIENT_READS_OTHER_FACTOR:
         return [name for name, other in (inputs[:2], inputs[1::-1]) if other in with_gradient]
     if node.op == "Div":
         return inputs if inputs[1] in with_gradient else inputs[1:]
-    if node.op in NORMS:
+    if node.op in ops.NORMS:
         return [inputs[0], *outputs[1:][-2:]]
-    return outputs if node.op in _FROM_OUTPUT else [*inputs, *outputs] if node.op in _FROM_BOTH else inputs
+    if node.op in ops.GRADIENT_READS_BOTH:
+        return [*inputs, *outputs]
+    return outputs if node.op in ops.GRADIENT_READS_OUTPUT else inputs
 
 
 def hidden_bytes(graph: Graph, node: Node) -> int:
     """What a recurrent layer keeps for its gradient beside its inputs and outputs: each step's gates."""
-    if node.op not in _GATES:
+    if node.op not in ops.RECURRENT:
         return 0
     sequence = graph.types[node.inputs[0]]
     return (
-        math.prod(sequence.shape[:2]) * _GATES[node.op] * _hidden_size(graph, node) * sequence.dtype.itemsize
+        math.prod(sequence.shape[:2])
+        * ops.RECURRENT[node.op]
+        * _hidden_size(graph, node)
+        * sequence.dtype.itemsize
     )
 
 
@@ -66,7 +46,7 @@ def forward_flops(graph: Graph, node: Node) -> int:
 
 def backward_passes(node: Node, with_gradient: Collection[str]) -> int:
     """How many times the forward work the gradient takes: once for each factor that gets one."""
-    return 2 if node.op in _GATES else sum(name in with_gradient for name in node.inputs[:2])
+    return 2 if node.op in ops.RECURRENT else sum(name in with_gradient for name in node.inputs[:2])
 
 
 def _output_size(graph: Graph, node: Node) -> int:
@@ -93,12 +73,12 @@ def _hidden_size(graph: Graph, node: Node) -> int:
 def _recurrent(graph: Graph, node: Node) -> int:
     steps, rows, features = graph.types[node.inputs[0]].shape
     hidden = _hidden_size(graph, node)
-    return 2 * steps * rows * _GATES[node.op] * hidden * (features + hidden)
+    return 2 * steps * rows * ops.RECURRENT[node.op] * hidden * (features + hidden)
 
 
 _FLOPS: dict[str, Callable[[Graph, Node], int]] = {
     "Gather": _output_size,
-    **dict.fromkeys(("Gemm", "MatMul"), _matmul),
-    **dict.fromkeys(("Conv", "ConvTranspose"), _convolution),
-    **dict.fromkeys(_GATES, _recurrent),
+    **dict.fromkeys(ops.MATMULS, _matmul),
+    **dict.fromkeys(ops.CONVOLUTIONS, _convolution),
+    **dict.fromkeys(ops.RECURRENT, _recurrent),
 }

@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator
 
 from ipu_kit.graph.ir import Graph, Node
+from ipu_kit.graph.ops import NORMS
 from ipu_kit.graph.recompute import ATTRIBUTE, CHECKPOINT, RECOMPUTE, recomputes_unmarked
 from ipu_kit.plan.buffers import Buffers
 from ipu_kit.plan.liveness import live_sets
-from ipu_kit.plan.operators import NORMS
 
 
 def replayed_nodes(graph: Graph, mode: str | None, *, pipelined: bool) -> set[Node]:

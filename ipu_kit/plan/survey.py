@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from ipu_kit.graph import memory_proportion
 from ipu_kit.graph.gradients import tensors_with_gradients
 from ipu_kit.graph.ir import Graph, Node
+from ipu_kit.graph.ops import MAYBE_VIEWS, PRODUCTS, VIEWS
 from ipu_kit.graph.recompute import automatic_mode, recomputes_unmarked
 from ipu_kit.plan.activations import Backward
 from ipu_kit.plan.buffers import Buffers
 from ipu_kit.plan.hardware import DEFAULT_MEMORY_PROPORTION, FP32_SLOWDOWN, MB
 from ipu_kit.plan.liveness import live_bytes
 from ipu_kit.plan.loads import Load
-from ipu_kit.plan.operators import MAYBE_VIEWS, PRODUCTS, VIEWS, backward_passes, forward_flops
+from ipu_kit.plan.operators import backward_passes, forward_flops
 from ipu_kit.plan.replay import replayed_nodes
 from ipu_kit.plan.setup import Setup
 from ipu_kit.plan.variables import add_variables
