@@ -83,7 +83,7 @@ def describe_program(prepared: Prepared, device: Device, launch: Launch) -> Prog
     graph, step = prepared.graph, prepared.step
     return Program(
         anchors=list(dict.fromkeys(port.tensor for port in graph.outputs)),
-        batches_per_step=step.batches_per_step * (1 if graph.training else step.accumulation_factor),
+        batches_per_step=step.device_iterations(graph.training),
         loss=graph.loss,
         optimizer=prepared.describe_optimizer(),
         options=_options(prepared, device, launch),

@@ -102,7 +102,7 @@ class Workload:
                 key = "data.train" if optimizer else "data.eval"
                 raise ConfigError(f"The job has no rows to take the inputs' shapes from. Set {key}.")
             return Build(strategy, {**arguments, "inputs": None, "target": self.job.target}, None)
-        example = split.example(strategy.micro_batch_size, also=split.extreme_rows())
+        example = split.example(strategy.micro_batch_size or _DEFAULT_MICRO_BATCH, also=split.extreme_rows())
         settled: dict[str, Any] = {
             "target": self.job.target,
             "has_loss": self.loss is not None,

@@ -7,6 +7,7 @@ from typing import Any
 
 from ipu_kit.errors import ConfigError
 from ipu_kit.optim.spec import OptimizerSpec
+from ipu_kit.strategy.step import StepShape
 
 _STRATEGY_OPTIONS = (
     "loss_scaling",
@@ -44,7 +45,7 @@ class StateSettings:
     def from_strategy(cls, strategy: Any) -> StateSettings:
         options = {name: getattr(strategy, name) for name in _STRATEGY_OPTIONS}
         is_running = str(strategy.popart_options.get(_MEAN_STRATEGY)).endswith("Running")
-        summed = 1 if is_running else strategy.accumulation_factor * strategy.replicated_graph_count
+        summed = 1 if is_running else StepShape.of(strategy).micro_batches_per_update
         return cls(summed_gradients=summed, **{k: v for k, v in options.items() if v is not None})
 
     @property

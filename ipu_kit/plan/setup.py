@@ -12,6 +12,7 @@ from ipu_kit.optim.spec import OptimizerSpec
 from ipu_kit.plan.hardware import TARGETS, Target
 from ipu_kit.strategy import popart_types
 from ipu_kit.strategy.session_options import session_option_values
+from ipu_kit.strategy.step import StepShape
 
 if TYPE_CHECKING:
     from ipu_kit.strategy import IpuStrategy
@@ -57,9 +58,7 @@ class Setup:
     @property
     def micro_batches(self) -> int:
         """How many pass through before the pipeline drains."""
-        return int(
-            self.strategy.accumulation_factor * (1 if self.training else self.strategy.batches_per_step)
-        )
+        return StepShape.of(self.strategy).pipeline_length(self.training)
 
     @cached_property
     def state_settings(self) -> StateSettings:

@@ -19,6 +19,7 @@ from ipu_kit.prepare.frontend import Lowered
 from ipu_kit.prepare.prepared import Prepared, prepare
 from ipu_kit.strategy.rules import config_problems
 from ipu_kit.strategy.scope_settings import CUT_SETTINGS
+from ipu_kit.strategy.step import StepShape
 
 if TYPE_CHECKING:
     from ipu_kit.strategy import IpuStrategy
@@ -91,7 +92,7 @@ def _setup(prepared: Prepared) -> Setup:
     """A pipeline that is too shallow to train is planned with the least accumulation that would do."""
     strategy = prepared.strategy.copy(auto_recomputation=prepared.given.auto_recomputation)
     if strategy.enable_pipelining and prepared.graph.training:
-        least = 2 * len(stage_ipus(prepared.graph)) - 1
+        least = StepShape.least_accumulation(len(stage_ipus(prepared.graph)))
         strategy.accumulation_factor = max(strategy.accumulation_factor, least)
     return Setup(strategy, prepared.optimizer.spec if prepared.optimizer else None)
 

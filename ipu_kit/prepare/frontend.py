@@ -82,7 +82,7 @@ def capture(strategy: IpuStrategy, request: Request) -> Captured:
         target=(example.target, example.values[example.target]) if traces_loss and example.target else None,
         training=request.training,
         trained=bound.trained if bound else (),
-        batched=_is_batched(strategy),
+        batched=StepShape.of(strategy).batched,
     )
     return Captured(request, graph, example, bound)
 
@@ -117,15 +117,9 @@ def index_problems(graph: Graph, request: Request) -> list[Problem]:
 
 def step_shape(strategy: IpuStrategy, graph: Graph) -> StepShape:
     shapes = {port.name: graph.types[port.tensor].shape for port in graph.inputs}
-    if not _is_batched(strategy):
-        return StepShape(next((shape[0] for shape in shapes.values() if shape), 1), batched=False)
-    counts = strategy.accumulation_factor, strategy.replicated_graph_count, strategy.batches_per_step
-    return StepShape(common_rows(shapes), *counts)
-
-
-def _is_batched(strategy: IpuStrategy) -> bool:
-    repeats = strategy.accumulation_factor * strategy.replicated_graph_count * strategy.batches_per_step
-    return strategy.micro_batch_size is not None or repeats > 1
+    step = StepShape.of(strategy)
+    rows = common_rows(shapes) if step.batched else next((shape[0] for shape in shapes.values() if shape), 1)
+    return replace(step, micro_batch_size=rows)
 
 
 def _example(strategy: IpuStrategy, request: Request) -> Example | None:
@@ -134,7 +128,7 @@ def _example(strategy: IpuStrategy, request: Request) -> Example | None:
     example = read_example(
         request.inputs, request.module, has_loss=request.loss is not None, target=request.target
     )
-    return example.micro_batch(strategy.micro_batch_size) if _is_batched(strategy) else example
+    return example.micro_batch(strategy.micro_batch_size) if StepShape.of(strategy).batched else example
 
 
 def _read_graph(strategy: IpuStrategy, request: Request, example: Example | None) -> Graph:

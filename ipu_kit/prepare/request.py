@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, Union
 
 import torch
 
@@ -12,7 +12,21 @@ from ipu_kit.errors import ConfigError
 from ipu_kit.graph.losses import check_loss_name
 
 if TYPE_CHECKING:
-    pass
+    import os
+
+    import numpy as np
+    from onnx import ModelProto
+
+    from ipu_kit.capture.bundle import Bundle
+    from ipu_kit.optim import Optimizer
+
+    class Builder(Protocol):
+        def getModelProto(self) -> bytes: ...
+
+    Model = Union[torch.nn.Module, ModelProto, bytes, str, os.PathLike[str], Builder, Bundle]
+    Inputs = Union[torch.Tensor, np.ndarray, Sequence[Any], Mapping[str, Any]]
+    Loss = Union[str, Callable[[Any, torch.Tensor], torch.Tensor]]
+    AnyOptimizer = Union[torch.optim.Optimizer, Optimizer]
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 from ipu_kit.config.types import plain
 from ipu_kit.config.validation import reported, shown
@@ -18,6 +18,7 @@ from ipu_kit.strategy.session_options import session_option_values
 
 if TYPE_CHECKING:
     from ipu_kit.plan import Plan
+    from ipu_kit.prepare.request import AnyOptimizer, Inputs, Loss, Model
     from ipu_kit.session.session import Session
 
 
@@ -33,6 +34,52 @@ class IpuStrategy:
     """
 
     _given: dict[str, Any]
+
+    if (
+        TYPE_CHECKING
+    ):  # For editors and type checkers. `StrategyOptions` defines them, and Paddle's aliases too.
+        micro_batch_size: int | None
+        accumulation_factor: int
+        replicated_graph_count: int
+        batches_per_step: int
+        is_training: bool | None
+        num_ipus: int | None
+        enable_pipelining: bool
+        enable_manual_shard: bool | None
+        scopes: dict[str, Any]
+        auto_split: bool
+        chunks_per_ipu: int
+        mesh: list[int] | None
+        enable_fp16: bool
+        enable_half_partial: bool
+        enable_stochastic_rounding: bool
+        enable_floating_point_checks: bool
+        loss_scaling: float | Literal["auto"]
+        random_seed: int | None
+        available_memory_proportion: float | list[float] | None
+        auto_recomputation: str | None
+        optimizer_state_offchip: bool
+        replicated_tensor_sharding: bool
+        accum_type: str | None
+        accl1_type: str | None
+        accl2_type: str | None
+        accl3_type: str | None
+        max_weight_norm: float | None
+        use_no_bias_optimizer: bool
+        max_grad_norm: float | None
+        device: Literal["auto", "ipu", "ipu_model", "emulator", "offline"]
+        target: Literal["gc200", "bow", "c600"]
+        runtime: Literal["popart", "poptorch"]
+        attach_timeout: float
+        compile_timeout: float | None
+        compile_stall_warning: float
+        cache_path: str | None
+        profile_dir: str | None
+        dump_dir: str | None
+        compilation_progress_logger: Callable[[int, int], Any] | None
+        popart_options: dict[str, Any]
+        patterns: dict[str, bool]
+        custom_ops: dict[str, Any]
 
     def __init__(self, **options: Any) -> None:
         vars(self)["_given"] = {}
@@ -238,13 +285,13 @@ class IpuStrategy:
 
     def build(
         self,
-        model: Any,
-        inputs: Any = None,
+        model: Model,
+        inputs: Inputs | None = None,
         *,
-        loss: Any = None,
-        target: Any = None,
-        optimizer: Any = None,
-        outputs: Any = None,
+        loss: Loss | None = None,
+        target: str | None = None,
+        optimizer: AnyOptimizer | None = None,
+        outputs: Sequence[str] | None = None,
     ) -> Session:
         """Compile `model` for the example `inputs`. With an optimizer the session trains, else it infers."""
         from ipu_kit.runtime.build import build
@@ -255,13 +302,13 @@ class IpuStrategy:
 
     def check(
         self,
-        model: Any,
-        inputs: Any = None,
+        model: Model,
+        inputs: Inputs | None = None,
         *,
-        loss: Any = None,
-        target: Any = None,
-        optimizer: Any = None,
-        outputs: Any = None,
+        loss: Loss | None = None,
+        target: str | None = None,
+        optimizer: AnyOptimizer | None = None,
+        outputs: Sequence[str] | None = None,
         verify: bool = False,
     ) -> list[Problem]:
         """Everything that would stop `build`, found without a device or a compile. It raises nothing."""
@@ -284,13 +331,13 @@ class IpuStrategy:
 
     def plan(
         self,
-        model: Any,
-        inputs: Any = None,
+        model: Model,
+        inputs: Inputs | None = None,
         *,
-        loss: Any = None,
-        target: Any = None,
-        optimizer: Any = None,
-        outputs: Any = None,
+        loss: Loss | None = None,
+        target: str | None = None,
+        optimizer: AnyOptimizer | None = None,
+        outputs: Sequence[str] | None = None,
     ) -> Plan:
         """Estimate memory and work on each IPU, without a device or a compile."""
         from ipu_kit.runtime.build import plan

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ipu_kit.errors import ConfigError, Problem
 from ipu_kit.strategy.popart_rules import popart_option_faults
+from ipu_kit.strategy.step import StepShape
 
 if TYPE_CHECKING:
     from ipu_kit.strategy.ipu_strategy import IpuStrategy
@@ -103,7 +104,7 @@ def _pipeline(strategy: IpuStrategy, build: _Build) -> Iterator[tuple[str, str]]
 
 
 def _training_depth(strategy: IpuStrategy, stages: int) -> Iterator[tuple[str, str]]:
-    depth = 2 * stages - 1
+    depth = StepShape.least_accumulation(stages)
     if strategy.accumulation_factor < depth:
         yield (
             f"accumulation_factor is {strategy.accumulation_factor}, but training over {stages} pipeline "
@@ -114,9 +115,10 @@ def _training_depth(strategy: IpuStrategy, stages: int) -> Iterator[tuple[str, s
 
 def _inference_depth(strategy: IpuStrategy, stages: int) -> Iterator[tuple[str, str]]:
     accumulation, batches = strategy.accumulation_factor, strategy.batches_per_step
-    if accumulation * batches < stages:
+    length = StepShape.of(strategy).pipeline_length(training=False)
+    if length < stages:
         yield (
-            f"A step has {accumulation * batches} micro-batch(es) (batches_per_step {batches} x "
+            f"A step has {length} micro-batch(es) (batches_per_step {batches} x "
             f"accumulation_factor {accumulation}), but {stages} pipeline stages need at least {stages}.",
             f"Set batches_per_step to {-(-stages // accumulation)} or more, or turn enable_pipelining off.",
         )

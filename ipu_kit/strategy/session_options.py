@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ipu_kit.strategy import popart_types
 from ipu_kit.strategy.paddle_aliases import ALIASES, popart_values
+from ipu_kit.strategy.step import StepShape
 
 if TYPE_CHECKING:
     from ipu_kit.strategy.ipu_strategy import IpuStrategy
@@ -40,7 +41,7 @@ def derived_values(
     strategy: IpuStrategy, *, training: bool, ipus_per_replica: int, pipelined: bool
 ) -> dict[str, Any]:
     """The PopART options that follow from the strategy's own, and which a request cannot change."""
-    accumulation = strategy.accumulation_factor if training else 1
+    accumulation = StepShape.of(strategy).accumulation(training)
     return {
         "accumulationFactor": accumulation,
         "enableGradientAccumulation": accumulation > 1,

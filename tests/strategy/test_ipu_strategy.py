@@ -1,4 +1,6 @@
+import ast
 import copy
+import inspect
 import pickle
 import subprocess
 import sys
@@ -220,3 +222,15 @@ def test_the_docs_list_every_option():
     assert [
         name for name in StrategyOptions.model_fields if f"`{name}`" not in page and name not in ALIASES
     ] == []
+
+
+def test_type_checkers_know_every_option():
+    declared = {
+        node.target.id: node.annotation
+        for node in ast.walk(ast.parse(inspect.getsource(IpuStrategy)))
+        if isinstance(node, ast.AnnAssign) and node.target.id != "_given"
+    }
+    options = {name: field for name, field in StrategyOptions.model_fields.items() if name not in ALIASES}
+    assert declared.keys() == options.keys()
+    optional = {name for name, annotation in declared.items() if "value=None" in ast.dump(annotation)}
+    assert optional == {name for name, field in options.items() if field.default is None}

@@ -20,6 +20,7 @@ from ipu_kit.host.launch import Launch, current_launch
 from ipu_kit.prepare.poptorch_rules import LOCATIONS, native_value, obstacle, option_problems
 from ipu_kit.strategy.rules import config_problems
 from ipu_kit.strategy.session_options import session_option_values
+from ipu_kit.strategy.step import StepShape
 
 if TYPE_CHECKING:
     from ipu_kit.strategy import IpuStrategy
@@ -105,9 +106,9 @@ def make_options(
     else:
         options = poptorch.Options().replicationFactor(strategy.replicated_graph_count)
         options.Distributed.disable()  # Else any MPI launcher's variables would make it wait for peers.
-    accumulation = strategy.accumulation_factor
-    options.deviceIterations(strategy.batches_per_step * (1 if training else accumulation))
-    options.Training.gradientAccumulation(accumulation if training else 1)
+    step = StepShape.of(strategy)
+    options.deviceIterations(step.device_iterations(training))
+    options.Training.gradientAccumulation(step.accumulation(training))
     options.Training.accumulationAndReplicationReductionType(poptorch.ReductionType.Mean)
     options.outputMode(poptorch.OutputMode.All)
     options.autoRoundNumIPUs(True)
