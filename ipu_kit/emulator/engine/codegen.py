@@ -9,13 +9,16 @@ import traceback
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import count
-from typing import Any, Callable, Hashable, Sequence
+from typing import Any, Callable, Hashable, Optional, Sequence, Tuple
 
 from ipu_kit.emulator.engine.model import Node
 from ipu_kit.emulator.exceptions import popart_runtime_error
 
 _FILENAME = "<emulated graph>"
 _FIRST_STEP_LINE = 3
+
+Guard = Optional[Tuple[Hashable, bool]]
+"""A condition, and the value that it must have for a step to run."""
 
 
 @dataclass
@@ -65,9 +68,40 @@ def _source(steps: Sequence[Step], inputs: Sequence[Hashable], outputs: Sequence
     for value, index in last_use.items():
         dying[index].append(value)
 
-    lines = ["def run(inputs):", f"[{listed(inputs)}] = inputs"]
-    for index, step in enumerate(steps):
+    guards = _guards(steps, outputs)
+    # A condition is read once, as a bool, which outlives its tensor.
+    conditions = {guard[0]: f"c{number}" for number, guard in enumerate(filter(None, guards))}
+
+    def read_conditions(values: Sequence[Hashable]) -> str:
+        return "".join(f"; {conditions[each]} = bool({names[each]})" for each in values if each in conditions)
+
+    lines = ["def run(inputs):", f"[{listed(inputs)}] = inputs{read_conditions(inputs)}"]
+    for index, (step, guard) in enumerate(zip(steps, guards)):
         line = f"{listed(step.outputs, '_')} = f{index}({listed(step.inputs)})"
+        if guard:
+            skipped = ", ".join(["None"] * len(step.outputs))
+            line += f" if {conditions[guard[0]]} == {guard[1]} else ({skipped})"
+        line += read_conditions(step.outputs)
         lines.append(f"{line}; del {listed(dying[index])}" if dying[index] else line)
     lines.append(f"return [{listed(outputs)}]")
     return "\n    ".join(lines)
+
+
+def _guards(steps: Sequence[Step], outputs: Sequence[Hashable]) -> list[Guard]:
+    """For each step, the side of an If that alone needs it, if there is one."""
+    made_at = {value: index for index, step in enumerate(steps) for value in step.outputs}
+    wanted: dict[Hashable, set[Guard]] = defaultdict(set, {value: {None} for value in outputs})
+    guards: list[Guard] = []
+    for index, step in reversed(list(enumerate(steps))):
+        sides = {side for value in step.outputs for side in wanted[value]}
+        guard = sides.pop() if len(sides) == 1 else None
+        if guard and made_at.get(guard[0], -1) >= index:
+            guard = None
+        guards.append(guard)
+        needs = [guard] * len(step.inputs)
+        if step.node and step.node.op == "Branch" and not guard:
+            needs[1:3] = [(step.inputs[0], True), (step.inputs[0], False)]
+        for value, need in zip(step.inputs, needs):
+            if value != "":
+                wanted[value].add(need)
+    return guards[::-1]

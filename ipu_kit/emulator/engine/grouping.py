@@ -15,7 +15,7 @@ _ALLOWANCE_PER_WEIGHT_BYTE = 2
 
 def varying_tensors(graph: Graph) -> set[str]:
     """The tensors that may differ from one micro-batch to the next."""
-    varying = set(graph.streams)
+    varying = {*graph.streams, *graph.updated}
     for node in graph.nodes:
         if not varying.isdisjoint(node.reads) or define(call_of(graph, node)).random:
             varying.update(node.writes)
@@ -36,7 +36,9 @@ def largest_group(graph: Graph, varying: set[str], watched: Collection[str]) -> 
 
 
 def _may_merge(graph: Graph, varying: set[str], watched: Collection[str]) -> bool:
-    if graph.options.floating_point_checks:
+    if graph.options.floating_point_checks or any(
+        node.op in ("Branch", "CopyVarUpdate") for node in graph.nodes
+    ):
         return False
     if graph.options.stochastic_rounding and any(each.is_half for each in graph.types.values()):
         return False

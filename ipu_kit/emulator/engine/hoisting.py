@@ -16,7 +16,7 @@ class Hoisted:
     """Computes from constants and, in inference, from variables, which change only when the host writes them."""
 
     def __init__(self, graph: Graph, varying: Collection[str], results: Sequence[str]) -> None:
-        self._variables = [] if graph.training else list(graph.variables)
+        self._variables = [] if graph.training else [name for name in graph.variables if name not in varying]
         fixed = {*graph.constants, *self._variables}
         moved: list[Node] = []
         self.remaining: list[Node] = []

@@ -21,6 +21,7 @@ from ipu_kit.emulator.engine.inference import (
 from ipu_kit.emulator.engine.model import GRADIENT_PREFIX, Graph, GraphOptions, Node, TensorType, ancestors
 from ipu_kit.emulator.engine.protos import read_input_type, read_node, read_opsets, read_tensor
 from ipu_kit.emulator.engine.subgraphs import inlined
+from ipu_kit.emulator.engine.updated import check_updates
 from ipu_kit.emulator.exceptions import NotEmulatedError, popart_exception
 from ipu_kit.spec import reserved_prefixes
 
@@ -124,7 +125,8 @@ class _Loader:
     def finish(self) -> Graph:
         reached = self._differentiate()
         self._check_anchors(reached)
-        statistics = self._statistics() if self.loss else {}
+        statistics = self._statistics()
+        check_updates(list(self.kernels), self.variables, reached)
         watched = [name[len(GRADIENT_PREFIX) :] for name in self.anchors if name not in self.types]
         roots = [*filter(self.types.__contains__, self.anchors), *statistics.values()]
         roots += [self.loss] if self.loss else []
@@ -191,7 +193,8 @@ class _Loader:
     def _statistics(self) -> dict[str, str]:
         statistics = {}
         for node, kernel in self.kernels.items():
-            for source, target in kernel.statistics.items():
+            applies = self.loss or node.op == "CopyVarUpdate"
+            for source, target in kernel.statistics.items() if applies else ():
                 name = node.inputs[source]
                 if name in self.producers and self.producers[name].op == "Detach":
                     name = self.producers[name].inputs[0]

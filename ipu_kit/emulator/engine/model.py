@@ -122,7 +122,7 @@ class Graph:
     constants: dict[str, np.ndarray]
     variables: dict[str, np.ndarray]  # initial values, read-only
     trained: tuple[str, ...]  # the variables that get a gradient
-    statistics: dict[str, str]  # each variable that BatchNormalization updates, and its new value's name
+    statistics: dict[str, str]  # each variable that the graph updates, and its new value's name
     differentiated: frozenset[str]  # the forward tensors that get a gradient
     anchors: tuple[str, ...]
     loss: str | None  # None in inference
@@ -132,6 +132,11 @@ class Graph:
     @property
     def training(self) -> bool:
         return self.loss is not None
+
+    @property
+    def updated(self) -> list[str]:
+        """The variables that a CopyVarUpdate replaces in each micro-batch."""
+        return [node.inputs[0] for node in self.nodes if node.op == "CopyVarUpdate"]
 
 
 @dataclass

@@ -20,6 +20,7 @@ from ipu_kit.emulator.engine.inference import define
 from ipu_kit.emulator.engine.model import GRADIENT_PREFIX, GradientObserver, Graph, GroupResult, Progress
 from ipu_kit.emulator.engine.steps import Context, StepMaker
 from ipu_kit.emulator.engine.storage_types import borrow, to_numpy, without_autocast
+from ipu_kit.emulator.engine.updated import store
 
 
 def compile_graph(graph: Graph, progress: Progress | None = None, observed: Collection[str] = ()) -> Program:
@@ -44,7 +45,9 @@ class Program:
         anchors = [name for name in graph.anchors if not name.startswith(GRADIENT_PREFIX)]
         results = [*anchors, *self._watched, *graph.statistics.values(), graph.loss]
         self._results = list(dict.fromkeys(name for name in results if name is not None))
-        self._untrained = sorted(set(graph.variables) - set(graph.trained)) if graph.training else []
+        self._untrained = (
+            sorted(set(graph.variables) - set(graph.trained)) if graph.training else graph.updated
+        )
         self._weight_gradients = WeightGradients(graph)
 
         self._fused = fuse(graph, keep={*self._results, *observed})
@@ -100,8 +103,8 @@ class Program:
                     self._weight_gradients.add(result.gradients, gradients, seeds[rows.start])
                     del gradients  # or they would sit beside the next group's
                 self._collect(values, rows, total, result.anchors)
-                for name, source in graph.statistics.items():
-                    variables[name].copy_((values[source][-1] if count > 1 else values[source]).detach())
+                new = {name: values[source].detach() for name, source in graph.statistics.items()}
+                store(variables, {name: value[-1] for name, value in new.items()} if count > 1 else new)
         return result
 
     def _backward(

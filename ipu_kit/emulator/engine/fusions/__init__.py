@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Collection
 
-from ipu_kit.emulator.engine.fusions import convolution, linear, softmax
+from ipu_kit.emulator.engine.fusions import convolution, in_place, linear, softmax
 from ipu_kit.emulator.engine.fusions.rewriter import Rewriter, Rule
 from ipu_kit.emulator.engine.model import Graph
 
@@ -25,4 +25,4 @@ def fuse(graph: Graph, keep: Collection[str]) -> Graph:
     if not graph.options.floating_point_checks:
         for rule in _FOR_SPEED:
             graph = Rewriter(graph, keep).apply(rule)
-    return graph
+    return in_place.donate_variables(graph, keep)

@@ -5,6 +5,7 @@ from ipu_kit.emulator.engine.ops import (  # noqa: F401
     arithmetic,
     batch_norm,
     constants,
+    control,
     convolution,
     dynamic,
     indexing,
