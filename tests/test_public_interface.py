@@ -14,9 +14,9 @@ from ipu_kit.job import load_job
 
 BUILD = "self model inputs loss target optimizer outputs"
 SIGNATURES = {
-    "IpuStrategy.build": BUILD,
-    "IpuStrategy.check": f"{BUILD} verify",
-    "IpuStrategy.plan": BUILD,
+    "IpuStrategy.build": f"{BUILD} observe",
+    "IpuStrategy.check": f"{BUILD} verify observe",
+    "IpuStrategy.plan": f"{BUILD} observe",
     "IpuStrategy.set_graph_config": "self num_ipus is_training micro_batch_size enable_manual_shard",
     "IpuStrategy.set_pipelining_config": (
         "self enable_pipelining batches_per_step enable_gradient_accumulation accumulation_factor"
@@ -37,7 +37,7 @@ SIGNATURES = {
     "set_ipu_shard": "call_func index stage",
     "Plan.to_dict": "self",
     "Session.save": "self directory extra",
-    "Session.load": "self directory",
+    "Session.load": "self directory weights_only",
     "Session.load_state_dict": "self state",
     "Session.optimizer_state_dict": "self format names transpose",
     "Session.load_optimizer_state_dict": "self state format names transpose",

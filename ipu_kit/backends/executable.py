@@ -10,6 +10,7 @@ import hashlib
 import importlib
 import json
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -45,6 +46,9 @@ class Program:
     patterns: dict[str, bool]
     libraries: list[str]  # shared objects with custom operators
     under_poprun: bool = False
+    final_anchors: Sequence[
+        str
+    ] = ()  # those of `anchors` that are read once a step, not for each micro-batch
 
     def open(self, popart: ModuleType, model: Path, device: Any, cache: Path | None) -> Any:
         """A session that is not yet compiled."""
@@ -60,7 +64,10 @@ class Program:
         patterns = popart.Patterns()
         for name, enabled in self.patterns.items():
             patterns.enablePattern(name, enabled)
-        anchors = {name: popart.AnchorReturnType("All") for name in self.anchors}
+        anchors = {
+            name: popart.AnchorReturnType("Final" if name in self.final_anchors else "All")
+            for name in self.anchors
+        }
         arguments = {
             "fnModel": str(model),
             "dataFlow": popart.DataFlow(self.batches_per_step, anchors),
@@ -82,7 +89,8 @@ def export_model(prepared: Prepared, **options: Any) -> ModelProto:
 def describe_program(prepared: Prepared, device: Device, launch: Launch) -> Program:
     graph, step = prepared.graph, prepared.step
     return Program(
-        anchors=list(dict.fromkeys(port.tensor for port in graph.outputs)),
+        anchors=list(dict.fromkeys([*(port.tensor for port in graph.outputs), *prepared.observed.anchors])),
+        final_anchors=prepared.observed.final,
         batches_per_step=step.device_iterations(graph.training),
         loss=graph.loss,
         optimizer=prepared.describe_optimizer(),
@@ -150,7 +158,7 @@ def cache_key(prepared: Prepared, program: Program, device: Device, launch: Laun
             f"input {port.name}": f"{graph.types[port.tensor].dtype} {list(graph.types[port.tensor].shape)}"
             for port in graph.inputs
         },
-        "outputs": [port.name for port in graph.outputs],
+        "outputs": [*(port.name for port in graph.outputs), *prepared.observed.anchors],
         "operators per IPU": dict(sorted(Counter(node.placement.ipu for node in graph.nodes).items())),
         "the graph": _digest(*operators, *model.initializer, *model.input, *model.output),
         "the values of constants": _digest(*constants),
@@ -169,7 +177,9 @@ def cache_key(prepared: Prepared, program: Program, device: Device, launch: Laun
 
 def cache_summary(prepared: Prepared, device: Device) -> str:
     graph = prepared.graph
-    shapes = ", ".join(f"{port.name} {list(graph.types[port.tensor].shape)}" for port in graph.inputs)
+    shapes = ", ".join(
+        f"{port.name} {list(graph.types[port.tensor].shape)}" for port in graph.inputs if not port.is_internal
+    )
     compiler = "the emulator" if device.emulated else device.ipu_version
     return f"{'training' if graph.training else 'inference'} on {device.num_ipus} x {compiler}: {shapes}"
 

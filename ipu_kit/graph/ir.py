@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -17,6 +17,9 @@ import numpy as np
 
 from ipu_kit.errors import Problem, ProblemKind
 from ipu_kit.graph.state import StateEntry
+
+# It begins the name of a port that the session feeds or reads itself, and that the user never sees.
+INTERNAL_PORT = "@"
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,10 @@ class Port:
     tensor: str
     host_dtype: str  # the model's own, such as "int64" or "bfloat16"; the tensor's may be narrower
 
+    @property
+    def is_internal(self) -> bool:
+        return self.name.startswith(INTERNAL_PORT)
+
 
 @dataclass(frozen=True)
 class Weight:
@@ -153,6 +160,14 @@ class Graph:
             for name in dict.fromkeys(filter(None, node.inputs)):
                 readers[name].append(node)
         return readers
+
+    def downstream(self, tensors: Iterable[str]) -> set[str]:
+        """`tensors`, and all that are computed from them."""
+        reached = set(tensors)
+        for node in self.nodes:
+            if not reached.isdisjoint(node.inputs):
+                reached.update(filter(None, node.outputs))
+        return reached
 
     def data_nodes(self) -> Iterator[Node]:
         """The nodes that depend on an input, rather than on weights and constants alone."""

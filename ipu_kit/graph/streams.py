@@ -74,25 +74,6 @@ def index_ranges(graph: Graph) -> dict[str, list[IndexRange]]:
     }
 
 
-def labels_behind_means(graph: Graph) -> dict[str, tuple[str, int]]:
-    """For each output that is a mean over the labels that are not ignored: their input, and the ignored value."""
-    producers, inputs = graph.producers(), {port.tensor: port.name for port in graph.inputs}
-
-    def origin(name: str) -> str:
-        while name in producers and producers[name].op in _SAME_VALUES:
-            name = producers[name].inputs[0]
-        return name
-
-    found = {}
-    for port in graph.outputs:
-        node = producers.get(origin(port.tensor))
-        if node and node.op == "Nll" and node.attrs.get("reduction") == "Mean":
-            labels, ignored = origin(node.inputs[1]), node.attrs.get("ignoreIndex")
-            if labels in inputs and ignored is not None:
-                found[port.name] = inputs[labels], ignored
-    return found
-
-
 def _counts_from_the_end(node: Node, name: str, producers: dict[str, Node]) -> bool:
     """Whether this is the `where(i < 0, i + size, i)` that lowering puts before a Gather."""
     if node.op != "Where" or node.inputs[2] != name:

@@ -69,6 +69,7 @@ class BoundOptimizer:
         self._state_object = optimizer.state  # torch's load_state_dict puts a new one in its place
         self._counts: dict[str, int] = {}
         self._updates = 0
+        self.loss_scale: float | None = None  # in place of the strategy's, once a session has changed it
 
     @property
     def trained(self) -> tuple[str, ...]:
@@ -160,7 +161,7 @@ class BoundOptimizer:
         if algorithm != self.spec.algorithm:
             raise CheckpointError(
                 f"The saved optimizer is {algorithm}, but this session's is {self.spec.algorithm}. "
-                "Build with the same optimizer, or load only the weights."
+                "Build with the same optimizer, or load only the weights with weights_only=True."
             )
         pairs = self._pair_groups(saved.get("param_groups") or ())
         changes = [(index, self._restorable(index, group)) for index, group in pairs]

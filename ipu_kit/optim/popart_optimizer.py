@@ -38,7 +38,10 @@ def describe_for_popart(
         "types": {
             keyword: _type(name, settings) for name, keyword in _TYPE_KEYWORDS[rule.popart_class].items()
         },
-        "loss_scaling": [settings.fixed_loss_scale, settings.loss_scaling != "auto"],
+        "loss_scaling": [
+            settings.fixed_loss_scale,
+            settings.loss_scaling != "auto" and not settings.variable_loss_scaling,
+        ],
         "clip_norm": _clip_norm(spec, settings),
         "defaults": _values(spec, largest, settings),
         "specific": [
@@ -147,9 +150,9 @@ def _sgd_clip_scale(spec: OptimizerSpec, settings: StateSettings) -> float:
             "clip_grad_norm_ does, so the weights will differ. Plain SGD and adamw clip as torch does."
         )
         return 1.0
-    if settings.loss_scaling == "auto":
+    if settings.loss_scaling == "auto" or settings.variable_loss_scaling:
         raise ConfigError(
-            "max_grad_norm cannot be used with plain SGD and loss_scaling='auto': PopART clips the gradient "
+            "max_grad_norm cannot be used with plain SGD and a loss scale that varies: PopART clips the gradient "
             "while it is still scaled. Use a fixed loss_scaling, or adamw."
         )
     scale = settings.fixed_loss_scale * settings.summed_gradients

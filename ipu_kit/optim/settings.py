@@ -11,6 +11,7 @@ from ipu_kit.strategy.step import StepShape
 
 _STRATEGY_OPTIONS = (
     "loss_scaling",
+    "variable_loss_scaling",
     "accum_type",
     "accl1_type",
     "accl2_type",
@@ -27,6 +28,7 @@ _MEAN_STRATEGY = "meanAccumulationAndReplicationReductionStrategy"
 @dataclass(frozen=True)
 class StateSettings:
     loss_scaling: float | str = 1.0  # or "auto"
+    variable_loss_scaling: bool = False
     accum_type: str | None = None  # "FLOAT" or "FLOAT16"; None is FLOAT
     accl1_type: str | None = None
     accl2_type: str | None = None
@@ -36,16 +38,17 @@ class StateSettings:
     use_no_bias_optimizer: bool = False
     enable_fp16: bool = False
     accumulation_factor: int = 1
-    # How many micro-batch gradients reach the update as a sum, to be divided there. 1 with a running mean.
+    # By how much the update divides the gradient that reaches it. 1 with a running mean, or with no mean.
     summed_gradients: int = 1
     # PopTorch's use_combined_accum. It changes only the "poptorch" format: sessions keep a separate velocity.
     combined_velocity: bool = False
 
     @classmethod
-    def from_strategy(cls, strategy: Any) -> StateSettings:
+    def from_strategy(cls, strategy: Any, processes: int = 1) -> StateSettings:
         options = {name: getattr(strategy, name) for name in _STRATEGY_OPTIONS}
         is_running = str(strategy.popart_options.get(_MEAN_STRATEGY)).endswith("Running")
-        summed = 1 if is_running else StepShape.of(strategy).micro_batches_per_update
+        is_divided = strategy.gradient_reduction == "mean" and not is_running
+        summed = StepShape.of(strategy).micro_batches_per_update * processes if is_divided else 1
         return cls(summed_gradients=summed, **{k: v for k, v in options.items() if v is not None})
 
     @property

@@ -14,11 +14,13 @@ from ipu_kit.capture.tensors import to_numpy
 from ipu_kit.capture.torch_module import capture_module
 from ipu_kit.errors import ConfigError, ModelError, Problem, near_matches
 from ipu_kit.graph import lowering
-from ipu_kit.graph.ir import Graph, TensorType
+from ipu_kit.graph.ir import Graph, Port, TensorType
 from ipu_kit.graph.losses import LOSS_OUTPUT, add_named_loss, use_own_loss
+from ipu_kit.graph.means import weigh_means
 from ipu_kit.graph.prune import prune
 from ipu_kit.graph.streams import index_ranges
 from ipu_kit.optim.binding import BoundOptimizer
+from ipu_kit.prepare.observe import add_scope_outputs
 from ipu_kit.prepare.poptorch_rules import poptorch_problems
 from ipu_kit.prepare.request import Request, check_loss
 from ipu_kit.strategy.step import StepShape
@@ -45,16 +47,20 @@ class Lowered:
     graph: Graph
     example: Example | None
     optimizer: BoundOptimizer | None
+    weighs_targets: bool = False
 
     @cached_property
     def session_graph(self) -> Graph:
         """With the loss, and just the outputs that the session returns."""
-        graph, request = self.graph, self.request
+        request, scopes = self.request, self.request.observed_scopes
+        graph = replace(self.graph, outputs=[port for port in self.graph.outputs if port.name not in scopes])
         if isinstance(request.loss, str):
             graph = add_named_loss(graph, request.loss, *_target_of(request, self.example))
         elif request.training and graph.loss is None:
             graph = use_own_loss(graph)
-        return _select_outputs(_in_example_order(graph, self.example), request)
+        observed = [port for port in self.graph.outputs if port.name in scopes]
+        graph = _select_outputs(_in_example_order(graph, self.example), request, observed)
+        return weigh_means(graph) if self.weighs_targets and not graph.problems else graph
 
 
 def capture(strategy: IpuStrategy, request: Request) -> Captured:
@@ -62,6 +68,8 @@ def capture(strategy: IpuStrategy, request: Request) -> Captured:
         raise ConfigError(
             "runtime is 'poptorch', which runs only torch modules. Use 'popart' for this model."
         )
+    if strategy.runtime == "poptorch" and request.observe:
+        raise ConfigError("`observe` needs runtime 'popart', but runtime is 'poptorch'.")
     check_loss(request)
     example = _example(strategy, request)
     if request.module is None:
@@ -91,10 +99,12 @@ def lower(strategy: IpuStrategy, captured: Captured) -> Lowered:
     graph = captured.graph
     if not isinstance(captured.request.model, Bundle):
         graph = lowering.lower(graph, custom_ops=strategy.custom_ops)
+    graph = add_scope_outputs(graph, captured.request.observed_scopes)
     if strategy.runtime == "poptorch":
         problems = poptorch_problems(strategy, graph, captured.optimizer)
         graph = replace(graph, problems=[*graph.problems, *problems])
-    return Lowered(captured.request, graph, captured.example, captured.optimizer)
+    weighs_targets = captured.request.training and strategy.loss_normalization == "update"
+    return Lowered(captured.request, graph, captured.example, captured.optimizer, weighs_targets)
 
 
 def index_problems(graph: Graph, request: Request) -> list[Problem]:
@@ -116,7 +126,7 @@ def index_problems(graph: Graph, request: Request) -> list[Problem]:
 
 
 def step_shape(strategy: IpuStrategy, graph: Graph) -> StepShape:
-    shapes = {port.name: graph.types[port.tensor].shape for port in graph.inputs}
+    shapes = {port.name: graph.types[port.tensor].shape for port in graph.inputs if not port.is_internal}
     step = StepShape.of(strategy)
     rows = common_rows(shapes) if step.batched else next((shape[0] for shape in shapes.values() if shape), 1)
     return replace(step, micro_batch_size=rows)
@@ -170,7 +180,7 @@ def _in_example_order(graph: Graph, example: Example | None) -> Graph:
     return replace(graph, inputs=sorted(graph.inputs, key=lambda port: order.get(port.name, len(order))))
 
 
-def _select_outputs(graph: Graph, request: Request) -> Graph:
+def _select_outputs(graph: Graph, request: Request, observed: Sequence[Port]) -> Graph:
     names = [port.name for port in graph.outputs]
     asked = [request.outputs] if isinstance(request.outputs, str) else request.outputs
     if asked is not None and not isinstance(asked, (list, tuple, set)):
@@ -191,8 +201,10 @@ def _select_outputs(graph: Graph, request: Request) -> Graph:
         )
     if graph.problems:  # Pruning could hide placement problems, or what the missing loss would have needed.
         return graph
-    if not wanted:
+    if not wanted and not observed:
         raise ModelError(
             "The session would return nothing: the model returns no tensor, or `outputs` is empty."
         )
-    return prune(replace(graph, outputs=[port for port in graph.outputs if port.name in wanted]))
+    return prune(
+        replace(graph, outputs=[*(port for port in graph.outputs if port.name in wanted), *observed])
+    )

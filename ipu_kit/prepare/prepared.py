@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from ipu_kit.errors import ConfigError, Problem
@@ -16,6 +16,7 @@ from ipu_kit.optim.popart_optimizer import describe_for_popart
 from ipu_kit.optim.settings import StateSettings
 from ipu_kit.prepare.auto_split import resolve_auto_split
 from ipu_kit.prepare.frontend import Lowered, step_shape
+from ipu_kit.prepare.observe import ObservedGradients, observe_gradients
 from ipu_kit.prepare.passes import run_passes
 from ipu_kit.strategy.rules import config_problems, ipus_per_replica
 from ipu_kit.strategy.step import StepShape
@@ -36,6 +37,13 @@ class Prepared:
     # What it was made from, for trying other options.
     given: IpuStrategy
     lowered: Graph
+    observed: ObservedGradients = field(default_factory=ObservedGradients)
+
+    @property
+    def current_settings(self) -> StateSettings:
+        """With the loss scale that the session was last given."""
+        scale = self.optimizer and self.optimizer.loss_scale
+        return replace(self.state_settings, loss_scaling=scale) if scale else self.state_settings
 
     @property
     def ipus_per_replica(self) -> int:
@@ -50,7 +58,7 @@ class Prepared:
         if self.optimizer is None:
             return None
         tensors = {name: self.graph.state[name].layout.tensors for name in self.optimizer.trained}
-        return describe_for_popart(self.optimizer.spec, tensors, self.state_settings)
+        return describe_for_popart(self.optimizer.spec, tensors, self.current_settings)
 
     def optimizer_problems(self) -> list[Problem]:
         try:
@@ -67,9 +75,7 @@ def prepare(strategy: IpuStrategy, lowered: Lowered, processes: int = 1) -> Prep
     mode = automatic_mode(graph, strategy.auto_recomputation, pipelined=strategy.enable_pipelining)
     if mode is not None:
         resolved = resolved.copy(auto_recomputation=mode)
-    settings = StateSettings.from_strategy(strategy)
-    if settings.summed_gradients > 1 or processes > 1:
-        settings = replace(settings, summed_gradients=settings.summed_gradients * processes)
+    settings = StateSettings.from_strategy(strategy, processes)
     prepared = Prepared(
         resolved,
         graph,
@@ -83,6 +89,8 @@ def prepare(strategy: IpuStrategy, lowered: Lowered, processes: int = 1) -> Prep
     if lowered.optimizer is not None and not graph.problems:
         lowered.optimizer.restrict(_names_with_gradients(graph))
         graph.problems += prepared.optimizer_problems()
+    if not graph.problems:
+        prepared = observe_gradients(prepared, lowered.request.observed_gradients)
     # With a mistyped pattern or a failed split the placement is not the one meant, and would only mislead.
     placed = not (resolved.auto_split or any(problem.kind == "config" for problem in graph.problems))
     stages, ipus = (len(stage_ipus(graph)), ipus_used(graph)) if placed and graph.nodes else (None, None)

@@ -28,6 +28,9 @@ if TYPE_CHECKING:
     Loss = Union[str, Callable[[Any, torch.Tensor], torch.Tensor]]
     AnyOptimizer = Union[torch.optim.Optimizer, Optimizer]
 
+GRAD_NORM = "grad_norm"
+GRADIENT_OF = "grad:"
+
 
 @dataclass(frozen=True)
 class Request:
@@ -39,6 +42,22 @@ class Request:
     target: str | None = None
     optimizer: Any = None
     outputs: Sequence[str] | None = None
+    observe: Sequence[str] | None = ()
+
+    @property
+    def observed_gradients(self) -> list[str]:
+        return [name for name in self._observed if name == GRAD_NORM or name.startswith(GRADIENT_OF)]
+
+    @property
+    def observed_scopes(self) -> list[str]:
+        return [name for name in self._observed if name not in self.observed_gradients]
+
+    @property
+    def _observed(self) -> list[str]:
+        names = [self.observe] if isinstance(self.observe, str) else self.observe or []
+        if not isinstance(names, (list, tuple, set)) or not all(isinstance(name, str) for name in names):
+            raise ConfigError(f"`observe` must be a list of names, not {self.observe!r}.")
+        return list(dict.fromkeys(names))
 
     @property
     def training(self) -> bool:

@@ -61,8 +61,15 @@ def to_poptorch(strategy: IpuStrategy, *, training: bool) -> Any:
 
 def prepare_all_outputs(strategy: IpuStrategy, lowered: Lowered) -> Prepared:
     """For a comparison, in training too."""
-    names = lowered.request.outputs or [port.name for port in lowered.graph.outputs]
-    return prepare(strategy, replace(lowered, request=replace(lowered.request, outputs=names)))
+    observed = lowered.request.observed_scopes
+    graph = replace(
+        lowered.graph, outputs=[port for port in lowered.graph.outputs if port.name not in observed]
+    )
+    names = lowered.request.outputs or [port.name for port in graph.outputs]
+    request = replace(lowered.request, outputs=names, observe=())
+    # The reference takes the mean of the micro-batches' own losses.
+    strategy = strategy.copy(loss_normalization="micro_batch", gradient_reduction="mean")
+    return prepare(strategy, replace(lowered, request=request, graph=graph, weighs_targets=False))
 
 
 def _verify(strategy: IpuStrategy, lowered: Lowered) -> list[Problem]:

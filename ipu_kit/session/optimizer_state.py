@@ -54,11 +54,11 @@ class OptimizerState:
         self.bound.count_from(state)
 
     def exported(self, format: str, state: State, **naming: Any) -> dict[str, Any]:
-        settings = self._prepared.state_settings
+        settings = self._prepared.current_settings
         return export_state(format, state, self.bound.spec, settings, weights=self._weights.arrays, **naming)
 
     def imported(self, format: str, data: Mapping[str, Any], **naming: Any) -> State:
-        spec, settings = self.bound.spec, self._prepared.state_settings
+        spec, settings = self.bound.spec, self._prepared.current_settings
         return import_state(
             format, data, spec, settings, shapes=self.shapes, weights=self._weights.arrays, **naming
         )

@@ -13,13 +13,17 @@ import torch
 import ipu_kit
 from ipu_kit.backends.base import Backend
 from ipu_kit.errors import ConfigError, DeviceError, warn
+from ipu_kit.graph.precision import LARGEST_HALF
 from ipu_kit.host.launch import Launch
 from ipu_kit.optim.state import State, check_state
 from ipu_kit.prepare.prepared import Prepared
 from ipu_kit.quant import quantization_report
-from ipu_kit.session.batching import Batching, predict
+from ipu_kit.session.batching import Batching
 from ipu_kit.session.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from ipu_kit.session.gradients import observed_gradients
+from ipu_kit.session.loss_weights import LossWeights
 from ipu_kit.session.optimizer_state import OptimizerState
+from ipu_kit.session.predict import count_terms, predict
 from ipu_kit.session.weights import ModelWatch, Weights
 
 if TYPE_CHECKING:
@@ -51,7 +55,7 @@ class Session:
         self.micro_batch_size = step.micro_batch_size
         self.samples_per_step = step.rows  # the rows that one `run` takes in this process
         self.updates_per_run = step.batches_per_step if prepared.optimizer else 0
-        self.input_names = [port.name for port in prepared.graph.inputs]
+        self.input_names = [port.name for port in prepared.graph.inputs if not port.is_internal]
         self.output_names = [port.name for port in prepared.graph.outputs]
         self.buffer_names = [name for name, entry in prepared.graph.state.items() if not entry.is_parameter]
         self.quantization = quantization_report(prepared.graph)
@@ -63,6 +67,7 @@ class Session:
             warn("An IPU has no float64, so the model is computed in float32 and its results are widened.")
         self._batching = Batching(prepared.graph, step, prepared.lowered)
         self.batch_axes = {output.port.name: output.batch_axis for output in self._batching.outputs}
+        self._loss_weights = LossWeights(prepared, launch)
         self._weights = Weights(prepared.graph, backend)
         self._optimizer = prepared.optimizer and OptimizerState(
             prepared, prepared.optimizer, backend, self._weights
@@ -86,6 +91,27 @@ class Session:
         """The model that PopART was given."""
         return self._backend.onnx_model()
 
+    @property
+    def loss_scaling(self) -> float | str:
+        """The loss scale, or "auto". With `variable_loss_scaling` it can be set between runs."""
+        return self._prepared.current_settings.loss_scaling
+
+    @loss_scaling.setter
+    @_locked
+    def loss_scaling(self, scale: float) -> None:
+        optimizer, graph = self._require_optimizer(), self._prepared.graph
+        if not self._prepared.strategy.variable_loss_scaling:
+            raise ConfigError(
+                "The loss scale is compiled in. Build with variable_loss_scaling=True to change it."
+            )
+        largest = LARGEST_HALF if graph.types[graph.loss or ""].dtype == "float16" else 1e38
+        if not isinstance(scale, (int, float)) or not 0 < scale <= largest:
+            raise ConfigError(
+                f"loss_scaling must be above 0 and at most {largest:g} for this loss, got {scale!r}."
+            )
+        optimizer.bound.loss_scale = float(scale)
+        self._backend.update_optimizer()
+
     @_locked
     def run(self, /, *inputs: Any, **named_inputs: Any) -> dict[str, Any]:
         """One step over `samples_per_step` rows. The results are tensors if an input is, else arrays."""
@@ -96,13 +122,19 @@ class Session:
         if optimizer:
             optimizer.refresh()
             self._watch.warn_of_edits()
+        streams.update(self._loss_weights.streams(streams))
         results = self._backend.run(streams)
         if optimizer:
             self.step += self.updates_per_run
             optimizer.bound.note_step(self.updates_per_run)
             self._weights.note_training(self.updates_per_run * batching.step.accumulation_factor)
-        shaped = [results[output.port.tensor].reshape(output.shape) for output in batching.outputs]
-        return batching.results(shaped, as_tensors)
+        outputs = batching.outputs_for(arrays)
+        shaped = [results[output.port.tensor].reshape(output.shape) for output in outputs]
+        named = batching.results(outputs, shaped, as_tensors)
+        if self._prepared.observed.anchors:
+            gradients = observed_gradients(self._prepared, results, self._launch)
+            named.update({name: torch.from_numpy(x) if as_tensors else x for name, x in gradients.items()})
+        return named
 
     @_locked
     def predict(self, /, *inputs: Any, **named_inputs: Any) -> dict[str, Any]:
@@ -110,14 +142,15 @@ class Session:
         self._require_device()
         if self._optimizer:
             raise ConfigError("`predict` would train this session. Build another without an optimizer.")
-        arrays, as_tensors = self._batching.arrays(inputs, named_inputs)
-        return self._batching.results(predict(self._batching, self._backend.run, arrays), as_tensors)
+        batching = self._batching
+        arrays, as_tensors = batching.arrays(inputs, named_inputs)
+        outputs = batching.outputs_for(arrays)
+        return batching.results(outputs, predict(batching, self._backend.run, arrays, outputs), as_tensors)
 
-    def count_terms(self, /, *inputs: Any, **named_inputs: Any) -> dict[str, int]:
+    def count_terms(self, /, *inputs: Any, **named_inputs: Any) -> dict[str, float]:
         """How many rows or labels each of `predict`'s means is over. Weigh by it to join several calls."""
         arrays, _ = self._batching.arrays(inputs, named_inputs)
-        means = (name for name, axis in self.batch_axes.items() if axis is None)
-        return {name: self._batching.terms(name, arrays, slice(None)) for name in means}
+        return count_terms(self._batching, arrays)
 
     @_locked
     def state_dict(self) -> dict[str, torch.Tensor]:
@@ -181,16 +214,20 @@ class Session:
         self._launch.on_first_rank(lambda: write_checkpoint(directory, self._checkpoint(extra or {})))
 
     @_locked
-    def load(self, directory: str | os.PathLike[str]) -> dict[str, Any]:
-        """Continue from a checkpoint, and return its `extra`. An inference session takes only the weights."""
+    def load(self, directory: str | os.PathLike[str], *, weights_only: bool = False) -> dict[str, Any]:
+        """Continue from a checkpoint, and return its `extra`. An inference session takes only the weights.
+
+        With `weights_only`, the optimizer, the step count and the seed stay as they are.
+        """
         self._require_device()
         checkpoint = read_checkpoint(directory)
         weights = self._weights.checked(checkpoint.weights)
-        if self._optimizer:
+        if self._optimizer and not weights_only:
             self._resume_training(self._optimizer, checkpoint.optimizer_state, checkpoint.meta)
         self._weights.load(weights)
         self._watch.accept()
-        self.step = checkpoint.meta.get("step", 0)
+        if not weights_only:
+            self.step = checkpoint.meta.get("step", 0)
         return checkpoint.meta.get("extra", {})
 
     @_locked
@@ -221,7 +258,7 @@ class Session:
             return Checkpoint(self._weights.state_dict(), None, meta)
         self._optimizer.refresh()
         meta["optimizer"] = self._optimizer.bound.spec.to_dict()
-        meta["loss_scaling"] = self._prepared.strategy.loss_scaling
+        meta["loss_scaling"] = self.loss_scaling
         meta["device_state"] = self._backend.hidden_state()
         return Checkpoint(self._weights.state_dict(), self._optimizer.read(), meta)
 
@@ -236,6 +273,8 @@ class Session:
             check_state(state, optimizer.bound.spec, optimizer.shapes)
         optimizer.bound.restore(saved)
         optimizer.write(state)
+        if self._prepared.strategy.variable_loss_scaling and meta.get("loss_scaling", "auto") != "auto":
+            self.loss_scaling = meta["loss_scaling"]
         self._backend.set_hidden_state(meta.get("device_state", {}))
 
     def _require_device(self) -> None:

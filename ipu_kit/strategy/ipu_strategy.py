@@ -42,6 +42,8 @@ class IpuStrategy:
         accumulation_factor: int
         replicated_graph_count: int
         batches_per_step: int
+        loss_normalization: Literal["micro_batch", "update"]
+        gradient_reduction: Literal["mean", "sum"]
         is_training: bool | None
         num_ipus: int | None
         enable_pipelining: bool
@@ -55,6 +57,7 @@ class IpuStrategy:
         enable_stochastic_rounding: bool
         enable_floating_point_checks: bool
         loss_scaling: float | Literal["auto"]
+        variable_loss_scaling: bool
         random_seed: int | None
         available_memory_proportion: float | list[float] | None
         auto_recomputation: str | None
@@ -292,12 +295,20 @@ class IpuStrategy:
         target: str | None = None,
         optimizer: AnyOptimizer | None = None,
         outputs: Sequence[str] | None = None,
+        observe: Sequence[str] = (),
     ) -> Session:
         """Compile `model` for the example `inputs`. With an optimizer the session trains, else it infers."""
         from ipu_kit.runtime.build import build
 
         return build(
-            self.copy(), model, inputs, loss=loss, target=target, optimizer=optimizer, outputs=outputs
+            self.copy(),
+            model,
+            inputs,
+            loss=loss,
+            target=target,
+            optimizer=optimizer,
+            outputs=outputs,
+            observe=observe,
         )
 
     def check(
@@ -310,6 +321,7 @@ class IpuStrategy:
         optimizer: AnyOptimizer | None = None,
         outputs: Sequence[str] | None = None,
         verify: bool = False,
+        observe: Sequence[str] = (),
     ) -> list[Problem]:
         """Everything that would stop `build`, found without a device or a compile. It raises nothing."""
         from ipu_kit.runtime.build import check
@@ -327,6 +339,7 @@ class IpuStrategy:
             optimizer=optimizer,
             outputs=outputs,
             verify=verify,
+            observe=observe,
         )
 
     def plan(
@@ -338,10 +351,18 @@ class IpuStrategy:
         target: str | None = None,
         optimizer: AnyOptimizer | None = None,
         outputs: Sequence[str] | None = None,
+        observe: Sequence[str] = (),
     ) -> Plan:
         """Estimate memory and work on each IPU, without a device or a compile."""
         from ipu_kit.runtime.build import plan
 
         return plan(
-            self.copy(), model, inputs, loss=loss, target=target, optimizer=optimizer, outputs=outputs
+            self.copy(),
+            model,
+            inputs,
+            loss=loss,
+            target=target,
+            optimizer=optimizer,
+            outputs=outputs,
+            observe=observe,
         )

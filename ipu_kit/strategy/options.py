@@ -106,6 +106,10 @@ class StrategyOptions(_PaddleAliases):
     accumulation_factor: Count = _option(1, "Micro-batches whose gradients are averaged into one update.")
     replicated_graph_count: IpuCount = _option(1, "Data-parallel copies of the model.")
     batches_per_step: Count = _option(1, "Updates, or inference batches, in one call to the device.")
+    loss_normalization: Literal["micro_batch", "update"] = _option(
+        "micro_batch", "Average a loss over the targets of each micro-batch, or over those of a whole update."
+    )
+    gradient_reduction: Literal["mean", "sum"] = _option("mean", "How an update joins its micro-batches.")
     is_training: Optional[bool] = _option(None, "If set, the build must agree with it.")
 
     num_ipus: Optional[IpuCount] = _option(None, "IPUs over all replicas; by default what the model needs.")
@@ -123,6 +127,7 @@ class StrategyOptions(_PaddleAliases):
     enable_stochastic_rounding: bool = _option(False, "Round fp16 results at random, without bias.")
     enable_floating_point_checks: bool = _option(False, "Stop at the first NaN or infinity.")
     loss_scaling: LossScaling = _option(1.0, "A factor that keeps fp16 gradients in range, or 'auto'.")
+    variable_loss_scaling: bool = _option(False, "Let session.loss_scaling be changed between runs.")
     random_seed: Optional[Annotated[int, Field(ge=0, lt=2**64)]] = _option(None, "Seeds the device.")
 
     available_memory_proportion: Proportions = _option(

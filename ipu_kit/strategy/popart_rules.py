@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _FEWEST_IO_TILES = 32
 # The option from which each PopART option follows.
 _SOURCES = {
+    "accumulationAndReplicationReductionType": "gradient_reduction",
     "accumulationFactor": "accumulation_factor",
     "autoRecomputation": "auto_recomputation",
     "automaticLossScalingSettings.enabled": "loss_scaling",
@@ -39,7 +40,6 @@ _SOURCES = {
 }
 # Why the others are not the user's to set.
 _REASONS = {
-    "accumulationAndReplicationReductionType": "gradients are always averaged",
     "compileEngine": "a session needs its executable",
     "constantWeights": "weights stay loadable after a compile",
     "disableOptimizerStateTensorStreams": "checkpoints read the optimizer's state",

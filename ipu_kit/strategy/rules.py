@@ -196,6 +196,11 @@ def _precision(strategy: IpuStrategy, build: _Build) -> Iterator[tuple[str, str]
             "loss_scaling is 'auto', which watches fp16 gradients, but nothing is in fp16.",
             "Turn enable_fp16 on, or leave loss_scaling out.",
         )
+    if strategy.loss_scaling == "auto" and strategy.variable_loss_scaling:
+        yield (
+            "variable_loss_scaling is set, but with loss_scaling 'auto' the device chooses the scale.",
+            "Give loss_scaling a number, or leave variable_loss_scaling out.",
+        )
     quantized = [pattern for pattern, setting in _scopes_with(strategy, "quantize").items() if setting]
     if quantized and build.training:
         yield (
@@ -204,4 +209,19 @@ def _precision(strategy: IpuStrategy, build: _Build) -> Iterator[tuple[str, str]
         )
 
 
-_RULES = (_ipu_counts, _pipeline, _explicit_flags, _chunks, _memory, _sharding, _precision)
+def _objective(strategy: IpuStrategy, build: _Build) -> Iterator[tuple[str, str]]:
+    if strategy.loss_normalization == "update" and strategy.gradient_reduction == "sum":
+        yield (
+            "loss_normalization is 'update', which takes a mean, but gradient_reduction is 'sum'.",
+            "Leave one of them out.",
+        )
+    if strategy.runtime == "poptorch" and build.training:
+        for name, is_set in (
+            ("loss_normalization", strategy.loss_normalization == "update"),
+            ("variable_loss_scaling", strategy.variable_loss_scaling),
+        ):
+            if is_set:
+                yield f"{name} needs runtime 'popart', but runtime is 'poptorch'.", "Leave one of them out."
+
+
+_RULES = (_ipu_counts, _pipeline, _explicit_flags, _chunks, _memory, _sharding, _precision, _objective)

@@ -42,12 +42,13 @@ def derived_values(
 ) -> dict[str, Any]:
     """The PopART options that follow from the strategy's own, and which a request cannot change."""
     accumulation = StepShape.of(strategy).accumulation(training)
+    reduction = strategy.gradient_reduction if training else "mean"
     return {
         "accumulationFactor": accumulation,
         "enableGradientAccumulation": accumulation > 1,
         "replicatedGraphCount": strategy.replicated_graph_count,
         "enableReplicatedGraphs": strategy.replicated_graph_count > 1,
-        "accumulationAndReplicationReductionType": "ReductionType.Mean",
+        "accumulationAndReplicationReductionType": f"ReductionType.{reduction.capitalize()}",
         "constantWeights": False,
         "enablePipelining": pipelined,
         "virtualGraphMode": "VirtualGraphMode.Manual" if ipus_per_replica > 1 else "VirtualGraphMode.Off",

@@ -38,10 +38,13 @@ class PopartBackend:
         self.cache_status = compiler.cache_status
         self._session, self._device_info = compiler.session, compiler.device_info
 
-        anchored = (port.tensor for port in graph.outputs)
+        step, observed = prepared.step, prepared.observed
+        anchored = {**{port.tensor: graph.types[port.tensor] for port in graph.outputs}, **observed.anchors}
         self._anchors = {
-            name: TensorType(graph.types[name].dtype, (prepared.step.micro_batches, *graph.types[name].shape))
-            for name in anchored
+            name: TensorType(
+                type_.dtype, (step.replicas if name in observed.final else step.micro_batches, *type_.shape)
+            )
+            for name, type_ in anchored.items()
         }
         consumers = graph.consumers()
         # PopART drops an input that nothing reads, and warns if it is fed all the same.

@@ -50,7 +50,7 @@ _LOCATION_SETTERS = {
 _ELSEWHERE = {
     "the DataLoader": "micro_batch_size",
     "the model": "scopes auto_split num_ipus enable_fp16",
-    "the session": "attach_timeout compile_stall_warning",
+    "the session": "attach_timeout compile_stall_warning variable_loss_scaling",
     "the optimizer": "loss_scaling max_grad_norm max_weight_norm use_no_bias_optimizer "
     "accum_type accl1_type accl2_type accl3_type",
 }
@@ -109,7 +109,9 @@ def make_options(
     step = StepShape.of(strategy)
     options.deviceIterations(step.device_iterations(training))
     options.Training.gradientAccumulation(step.accumulation(training))
-    options.Training.accumulationAndReplicationReductionType(poptorch.ReductionType.Mean)
+    options.Training.accumulationAndReplicationReductionType(
+        getattr(poptorch.ReductionType, strategy.gradient_reduction.capitalize())
+    )
     options.outputMode(poptorch.OutputMode.All)
     options.autoRoundNumIPUs(True)
     options.broadcastBuffers(False)  # Left on, PopTorch refuses a replicated model that updates a buffer.

@@ -40,9 +40,12 @@ def find_probes(
     graph: Graph, variables: Variables, updater: Updater, data_flow: DataFlow, scaled_automatically: bool
 ) -> dict[str, Probe]:
     single, loss = np.dtype("float32"), graph.types[str(graph.loss)].dtype
+    finals = {name for name in data_flow.anchors() if data_flow.art(name).id() is AnchorReturnTypeId.Final}
     probes = {
         f"{_NORM_PREFIX}{group}": Probe(TensorType(single, ()), partial(updater.last_norm, group))
         for group in range(len(updater.clipping))
+        # With accumulation, any other anchor is copied before the update, or in a pipeline just once for each.
+        if f"{_NORM_PREFIX}{group}" in finals or not updater.reduction.accumulating
     }
     if scaled_automatically:
         probes[_FINAL_SCALE] = Probe(TensorType(single, ()), lambda: updater.last_loss_scale)
@@ -55,7 +58,6 @@ def find_probes(
             probes[f"{prefix}___default___{type_name(dtype)}"] = probe
     # Variables are copied to the host last in a micro-batch. Accumulation puts the update after that, but
     # still before the end of the step, when Final anchors are copied.
-    finals = {name for name in data_flow.anchors() if data_flow.art(name).id() is AnchorReturnTypeId.Final}
     for name, variable in variables.by_name.items():
         if variable.role == "accumulator":
             if name in finals:
