@@ -92,7 +92,7 @@ def _scope_notes(scope: Scope, numbers: Mapping[Scope, int]) -> dict[str, Any]:
 
 
 def _entry_notes(entry: StateEntry) -> dict[str, Any]:
-    plain = ("shape", "host_dtype", "is_parameter", "aliases", "baked", "increment")
+    plain = ("shape", "host_dtype", "is_parameter", "aliases", "baked", "increment", "persistent")
     notes = {"tensor": entry.layout.tensors[0], **{name: getattr(entry, name) for name in plain}}
     return {**notes, "shares": dict(entry.layout.shares)} if isinstance(entry.layout, Blend) else notes
 
@@ -109,5 +109,6 @@ def _entry(notes: Mapping[str, Any], value: np.ndarray) -> StateEntry:
         notes["host_dtype"],
         Blend(notes["shares"]) if "shares" in notes else Whole(notes["tensor"]),
         aliases=tuple(notes["aliases"]),
+        persistent=notes.get("persistent", True),
         **flags,
     )

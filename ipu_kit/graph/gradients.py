@@ -8,7 +8,7 @@ from ipu_kit import spec
 from ipu_kit.errors import Problem
 from ipu_kit.graph.ir import Graph, Node, Placement
 
-_BATCH_NORM_STATISTICS = (3, 4)
+_WRITTEN_BACK = {("BatchNormalization", 3), ("BatchNormalization", 4), ("CopyVarUpdate", 0)}
 
 
 def guard_gradients(graph: Graph) -> Graph:
@@ -88,7 +88,7 @@ def _upstream_of_loss(graph: Graph, candidates: set[str]) -> set[str]:
 
 def _is_statistic(node: Node, index: int) -> bool:
     """PopART writes these back into their initializers, so they must be read directly."""
-    return node.op == "BatchNormalization" and index in _BATCH_NORM_STATISTICS
+    return (node.op, index) in _WRITTEN_BACK
 
 
 def _has_float_output(graph: Graph, node: Node) -> bool:

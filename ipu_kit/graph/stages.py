@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ipu_kit.errors import Problem
 from ipu_kit.graph.ir import Graph, Node, Placement
+from ipu_kit.graph.updates import updates
 
 # Cheap enough to repeat in each stage that reads them, which spares sending a whole weight down the pipeline.
 _WEIGHT_VIEWS = frozenset({"Cast", "Detach", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
@@ -91,7 +92,7 @@ def _stage(placement: Placement) -> int:
 
 def _make_shared_buffers_constant(graph: Graph) -> None:
     """PopART keeps a variable on one IPU, but copies a constant to every IPU that reads it."""
-    consumers = graph.consumers()
+    consumers, written = graph.consumers(), updates(graph)
     for name, entry in graph.state.items():
         readers = consumers[name]
         if (
@@ -102,6 +103,7 @@ def _make_shared_buffers_constant(graph: Graph) -> None:
             continue
         value = graph.weights[name].value
         updated = any(node.op == "BatchNormalization" and len(node.outputs) > 1 for node in readers)
+        updated |= name in written
         if value is not None and not updated:
             del graph.weights[name]
             graph.constants[name] = value.astype(graph.types[name].dtype)
@@ -156,8 +158,8 @@ def _backward_edges(graph: Graph) -> list[Problem]:
 def _weights_on_two_ipus(graph: Graph) -> list[Problem]:
     consumers = graph.consumers()
     names = {tensor: name for name, entry in graph.state.items() for tensor in entry.layout.tensors}
-    problems = []
-    for tensor in graph.weights:
+    problems, written = [], updates(graph)  # `settle_updates` gives each of these one home
+    for tensor in (tensor for tensor in graph.weights if tensor not in written):
         first_on: dict[int, Node] = {}
         for node in consumers[tensor]:
             first_on.setdefault(node.placement.ipu, node)

@@ -94,3 +94,4 @@ class StateEntry:
     baked: bool = False
     # What a training micro-batch adds to it. The host counts BatchNorm's `num_batches_tracked` this way.
     increment: int = 0
+    persistent: bool = True  # False for a written buffer that torch leaves out of the state dict

@@ -13,6 +13,7 @@ from ipu_kit.graph.recompute import mark_recomputation
 from ipu_kit.graph.scope_settings import LOSS_SCOPE, resolve_settings
 from ipu_kit.graph.stages import number_stages
 from ipu_kit.graph.streams import oversized_streams
+from ipu_kit.graph.updates import keep_totals_in_fp32, settle_updates
 from ipu_kit.parallel.partition import partition
 from ipu_kit.parallel.serialize import serialize_ops
 from ipu_kit.quant.graph_pass import quantize_weights
@@ -43,7 +44,8 @@ def transform(strategy: IpuStrategy, graph: Graph, pipelined: bool, *, typed: bo
         graph = quantize_weights(serialize_ops(graph))
     graph = number_stages(graph, pipelined=pipelined)
     if typed:
-        graph = set_precision(graph, default_precision(strategy, graph))
+        graph = set_precision(keep_totals_in_fp32(graph), default_precision(strategy, graph))
+        graph = settle_updates(graph, pipelined=pipelined)
         graph = guard_gradients(graph) if graph.training else graph
     return graph
 

@@ -13,6 +13,7 @@ from ipu_kit.backends.base import Backend
 from ipu_kit.capture.tensors import to_numpy, to_torch
 from ipu_kit.errors import CheckpointError, ConfigError, near_matches, warn
 from ipu_kit.graph.ir import Graph
+from ipu_kit.graph.updates import updates
 from ipu_kit.optim.state import listing
 
 
@@ -27,6 +28,8 @@ class Weights:
         self._micro_batches = 0  # trained on by one replica since the counters were last brought up to date
         self._was_loaded = False
         self._own_infinities: dict[str, int] = {}
+        self._saved = {name: entry for name, entry in graph.state.items() if entry.persistent}
+        self._first_state = {name: _snapshot(graph.state[name].value) for name in self._written()}
         self._warn_of_idle_statistics()
 
     def _warn_of_idle_statistics(self) -> None:
@@ -43,7 +46,7 @@ class Weights:
         self._micro_batches += micro_batches
 
     def arrays(self, names: Collection[str] | None = None) -> dict[str, np.ndarray]:
-        entries = {name: self._graph.state[name] for name in (self._graph.state if names is None else names)}
+        entries = {name: self._graph.state[name] for name in (self._saved if names is None else names)}
         on_device = [entry for name, entry in entries.items() if name not in self._on_host]
         parts = self._backend.read([tensor for entry in on_device for tensor in entry.layout.tensors])
         self._update_counters()
@@ -81,7 +84,7 @@ class Weights:
             raise CheckpointError(
                 f"A state dict maps names to tensors, and this is a {type(state).__name__}."
             )
-        entries = self._graph.state
+        entries = self._saved
         known = {alias for name, entry in entries.items() for alias in (name, *entry.aliases)}
         arrays, missing, faults = {}, [], []
         for name, entry in entries.items():
@@ -120,6 +123,13 @@ class Weights:
         return arrays
 
     def load(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self._write(arrays)
+        self._was_loaded = True
+
+    def reset_state(self) -> None:
+        self._write(self._first_state)
+
+    def _write(self, arrays: Mapping[str, np.ndarray]) -> None:
         parts = {}
         for name, array in arrays.items():
             if name in self._on_host:
@@ -129,38 +139,49 @@ class Weights:
             except ConfigError as error:  # from quantisation
                 raise CheckpointError(f"Nothing was loaded, because of {name!r}. {error}") from None
         self._backend.write(parts)
-        self._on_host = {name: arrays[name].astype(old.dtype) for name, old in self._on_host.items()}
-        self._micro_batches, self._was_loaded = 0, True
+        self._on_host = {name: arrays.get(name, old).astype(old.dtype) for name, old in self._on_host.items()}
+        self._micro_batches = 0
 
     def copy_into(self, module: torch.nn.Module) -> None:
         """Only what has changed is copied, so that fp16 or quantisation does not round the rest."""
-        own = module.state_dict(keep_vars=True)
+        own = {**dict(module.named_buffers(remove_duplicate=False)), **module.state_dict(keep_vars=True)}
+        trained = self._holding({name for name, weight in self._graph.weights.items() if weight.trainable})
+        names = {*self._first_state, *(self._saved if self._was_loaded else trained)}
         with torch.no_grad():
-            for name, tensor in self.state_dict(None if self._was_loaded else self._changing()).items():
+            for name, tensor in self.state_dict(sorted(names)).items():
                 if name not in own or own[name].shape != tensor.shape:
                     raise CheckpointError(
                         f"The model's {name!r} was removed or resized after the session was built."
                     )
                 own[name].copy_(tensor)
 
-    def _changing(self) -> list[str]:
-        graph = self._graph
-        tensors = {name for name, weight in graph.weights.items() if weight.trainable}
-        for node in graph.nodes:
+    def _written(self) -> list[str]:
+        """The buffers that forward writes."""
+        tensors = set(updates(self._graph))
+        for node in self._graph.nodes:
             if node.op == "BatchNormalization" and len(node.outputs) > 1:
                 tensors.update(node.inputs[3:])
-        changing = (
-            name
-            for name, entry in graph.state.items()
-            if entry.increment or not tensors.isdisjoint(entry.layout.tensors)
-        )
-        return list(changing) if graph.training else []
+        return [
+            *self._holding(tensors),
+            *(name for name, entry in self._graph.state.items() if entry.increment),
+        ]
+
+    def _holding(self, tensors: set[str]) -> list[str]:
+        return [
+            name for name, entry in self._graph.state.items() if not tensors.isdisjoint(entry.layout.tensors)
+        ]
 
     def _update_counters(self) -> None:
         for name, value in self._on_host.items():
             if self._graph.state[name].increment:
                 value += self._graph.state[name].increment * self._micro_batches
         self._micro_batches = 0
+
+
+def _snapshot(value: np.ndarray | None) -> np.ndarray:
+    """`sync` writes to the model's memory. A read-only array, such as an empty cache, is not the model's."""
+    array = np.asarray(value)
+    return array.copy() if array.flags.writeable else array
 
 
 def _same(first: np.ndarray, second: np.ndarray) -> bool:
