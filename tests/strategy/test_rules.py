@@ -31,7 +31,7 @@ UNKNOWN = {"training": None}
             "replicated_graph_count=2",
         ),
         ({"constant_weights": True}, UNKNOWN, "constant_weights"),
-        ({"accumulation_and_replication_reduction_type": 0}, UNKNOWN, "averaged"),
+        ({"accumulation_and_replication_reduction_type": 0}, UNKNOWN, "gradient_reduction"),
         ({"virtual_graph_mode": "Off"}, TRAIN_ON_TWO, "placement"),
         ({"enable_engine_caching": True}, UNKNOWN, "set cache_path"),
         ({"available_memory_proportion": [0.1, 0.2, 0.3]}, TRAIN_ON_TWO, "Give 2"),
