@@ -1,9 +1,14 @@
-"""Follows, below the tracer and operator by operator, which memory holds values that vary from run to run."""
+"""Taint tracking: which memory holds values that vary from run to run.
+
+It sits in the dispatcher, where no operator gets past it, so it also keeps the log of operators for the tape.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +18,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ipu_kit.capture.tensors import lazy_zeros, map_tensors, tensors_in
 from ipu_kit.capture.trace.call import words
-from ipu_kit.capture.trace.torchscript import is_recording
 
 _TRIM_EVERY = 64 << 20  # bytes allocated
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
@@ -52,6 +56,7 @@ _VALUE_DEPENDENT_SHAPE = words(
     "nonzero masked_select unique_dim unique_consecutive _unique _unique2 bincount repeat_interleave "
     "_pack_padded_sequence"
 )
+_SCALAR_READS = words("_local_scalar_dense equal allclose")
 _UNINITIALIZED = words("empty empty_like empty_strided new_empty new_empty_strided")
 _WORTH_SKIPPING = 1 << 14  # elements; below this the real operator is faster than its meta kernel
 
@@ -76,6 +81,19 @@ class Events:
     dynamic_shapes: list[str] = field(default_factory=list)
 
 
+@dataclass
+class Operator:
+    """An ATen operator that has run on varying values, or drawn random ones."""
+
+    func: Any
+    name: str  # without the underscore of an in-place operator
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    grad_enabled: bool
+    writes: bool  # values, to its result
+    result: Any = None
+
+
 class Dataflow(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
@@ -83,7 +101,17 @@ class Dataflow(TorchDispatchMode):
         self._memories: dict[int, tuple[StorageWeakRef, StorageInfo]] = {}
         self.events = Events()
         self.refused_writes = 0
+        self.log: list[Operator] | None = None
         self._heap = HeapTrimmer()
+
+    @contextmanager
+    def logging(self, log: list[Operator] | None) -> Iterator[Any]:
+        """Append the block's operators to `log`. None pauses the logging."""
+        previous, self.log = self.log, log
+        try:
+            yield log
+        finally:
+            self.log = previous
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -125,8 +153,11 @@ class Dataflow(TorchDispatchMode):
         if varying:
             self._note_value_use(name, args)
         self.events.random |= name in _RANDOM
+        operator = self._log(func, name, args, kwargs, varying or name in _RANDOM)
         skip = from_meta and not func.is_view and any(tensor.numel() > _WORTH_SKIPPING for tensor in operands)
         result = _without_computing(func, args, kwargs) if skip else _call(func, args, kwargs)
+        if operator:
+            operator.result = result
         if name in _UNINITIALIZED:
             result.zero_()  # leftovers in memory must not become constants of the graph
         for tensor in tensors_in(result):
@@ -140,9 +171,37 @@ class Dataflow(TorchDispatchMode):
                 self._heap.note_allocation(tensor.numel() * tensor.element_size())
         return result
 
+    def _log(self, func: Any, name: str, args: Any, kwargs: dict[str, Any], varies: bool) -> Operator | None:
+        if self.log is None:
+            return None
+        in_place = func._schema.is_mutable and func.overloadpacket.__name__.endswith("_")
+        writes = _is_in_place(func) or "out" in kwargs
+        if varies:
+            self.log.append(Operator(func, name, args, kwargs, torch.is_grad_enabled(), writes))
+        if in_place or writes:
+            target = kwargs.get("out", args[0] if args else None)
+            if isinstance(target, torch.Tensor) and not (writes and self.memory(target).varying):
+                self._keep_in_log(self.log, target)
+        return self.log[-1] if varies else None
+
+    def _keep_in_log(self, log: list[Operator], target: torch.Tensor) -> None:
+        """The log is read later, and must not see the change that is coming to a constant, or to a shape."""
+        memory = self.memory(target)
+        alias = target.view(target.shape)
+
+        def kept(tensor: torch.Tensor) -> torch.Tensor:
+            if memory.varying:
+                return alias if tensor is target else tensor
+            return tensor.clone() if self.memory(tensor) is memory else tensor
+
+        for operator in log:
+            operator.args, operator.kwargs, operator.result = map_tensors(
+                kept, (operator.args, operator.kwargs, operator.result)
+            )
+
     def _note_value_use(self, name: str, args: Any) -> None:
-        if name == "_local_scalar_dense":
-            self.events.scalar_read |= is_recording()
+        if name in _SCALAR_READS:
+            self.events.scalar_read = True
         elif name in _VALUE_DEPENDENT_SHAPE:
             self.events.dynamic_shapes.append(name.lstrip("_"))
         elif name == "index" and self.varies([index for index in tensors_in(args[1]) if is_mask(index)]):

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from ipu_kit.capture.sites import Link, ScopeTracker, is_library_file, is_model_file, source_line
+from ipu_kit.capture.sites import ScopeTracker, is_library_file, is_model_file, source_line
 from ipu_kit.capture.tensors import dtype_name
 from ipu_kit.errors import IpuKitError, ModelError, Problem, ProblemKind, raise_problems
 
@@ -31,15 +31,10 @@ class Findings:
     def __init__(self, tracker: ScopeTracker) -> None:
         self._tracker = tracker
         self._problems: dict[Problem, None] = {}
-        self.sites: dict[tuple[Link, str], int] = {}
 
     @property
     def problems(self) -> list[Problem]:
         return list(self._problems)
-
-    def site(self) -> int:
-        """A number for the present scope and source line."""
-        return self.sites.setdefault((self._tracker.current, source_line()), len(self.sites))
 
     def report(self, message: str, fix: str, kind: ProblemKind = "capture") -> None:
         """Note a problem at the present scope and source line."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -19,13 +20,15 @@ from ipu_kit.capture.module.shared_statistics import separate_statistics
 from ipu_kit.capture.module.state import ModelState, traced_copy
 from ipu_kit.capture.sites import ScopeTracker
 from ipu_kit.capture.tensors import dtype_name, tensors_in, watched
-from ipu_kit.capture.trace import torchscript
-from ipu_kit.capture.trace.assembly import add_nodes, tensor_type
 from ipu_kit.capture.trace.autograd import captured_functions
 from ipu_kit.capture.trace.interceptor import Interceptor
+from ipu_kit.capture.trace.jit import as_if_tracing
+from ipu_kit.capture.trace.tape import OPSET, Tape, Value, tensor_type
 from ipu_kit.errors import ModelError, Problem, raise_problems
 from ipu_kit.graph.ir import Graph, Port, Weight
 from ipu_kit.graph.onnx_import import safe_name
+
+_LOCK = threading.RLock()  # a capture patches torch
 
 
 def capture_module(
@@ -51,7 +54,7 @@ def capture_module(
         positional = [inputs.get(name, value) for name, value in args.items()]
         return module(*positional, **{name: inputs.get(name, value) for name, value in kwargs.items()})
 
-    with torch.inference_mode(False), preserved_generators(), warnings.catch_warnings():
+    with _LOCK, torch.inference_mode(False), preserved_generators(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         capture = _Capture(module, examples, training, trained if training else (), batched)
         return capture.run(forward, loss, target[0] if target else "")
@@ -97,7 +100,19 @@ class _Capture:
         self._checks = ModuleChecks(module, self._findings, self._inputs if batched else {})
         self._carried = CarriedState(module, self._flow)
         self._host_floats = _host_floats([slot.original for slot in self._weights], list(examples.values()))
-        self._outputs: dict[str, torch.dtype] = {}
+        self._tape = Tape(self._tracker)
+        self._ports = self._bind_sources()
+
+    def _bind_sources(self) -> list[Port]:
+        """Put the weights and the inputs on the tape, and return the inputs' ports."""
+        weights = {safe_name(slot.name): slot.stand_in for slot in self._weights}
+        ports = [
+            Port(name, unused_name(safe_name(name), weights), dtype_name(example.dtype))
+            for name, example in self._examples.items()
+        ]
+        for name, tensor in {**weights, **{port.tensor: self._inputs[port.name] for port in ports}}.items():
+            self._tape.bind(tensor, Value(name))
+        return ports
 
     def _fresh_inputs(self) -> dict[str, Tensor]:
         """Copies, which forward may write to."""
@@ -111,37 +126,22 @@ class _Capture:
     def run(
         self, forward: Callable[[Mapping[str, Tensor]], Any], loss: Callable[..., Any] | None, target: str
     ) -> Graph:
-        def trace(tracer: torchscript.Tracer) -> list[Tensor]:
-            with tracer.paused():
-                interceptor = Interceptor(
-                    tracer, self._flow, self._findings, self._state.slots, self._host_floats
-                )
-                with self._carried.watching(), self._watching(interceptor), tracer.recording():
-                    outputs = self._named_results(forward(self._inputs), loss, target)
-                for name, tensor in outputs.items():
-                    interceptor.recorder.bindings.value(tensor)
-                    self._outputs[name] = tensor.dtype
-                self._state.count_batches()
-            return list(outputs.values())
-
-        exported = self._export(trace)
+        interceptor = Interceptor(
+            self._tape, self._flow, self._findings, self._state.slots, self._host_floats
+        )
+        with self._state.swapped(self._training):
+            with self._carried.watching(), self._watching(interceptor):
+                results = self._named_results(forward(self._inputs), loss, target)
+                with interceptor.off():
+                    value = interceptor.recorder.bindings.value
+                    outputs = {name: (value(tensor), tensor.dtype) for name, tensor in results.items()}
+            self._state.count_batches()
         if self._flow.refused_writes:
             self._findings.report("A scripted or built-in function writes to the model's state.", STATE_FIX)
-        graph = self._assemble(exported, has_loss=loss is not None)
+        graph = self._assemble(outputs, has_loss=loss is not None)
         with self._state.swapped(self._training):
             graph.problems += self._carried.problems_on_repeat(lambda: forward(self._fresh_inputs()))
         return graph
-
-    def _export(self, trace: Callable[[torchscript.Tracer], list[Tensor]]) -> torchscript.Exported:
-        inputs = [*self._inputs.values(), *(slot.stand_in for slot in self._weights)]
-        try:
-            with self._state.swapped(self._training):
-                return torchscript.export(trace, inputs)
-        except torchscript.ExportFailure as failure:
-            fix = "Check its submodules one at a time to find the operator, and express that another way."
-            problem = Problem("operator", f"torch's ONNX exporter fails on this model: {failure}.", fix)
-            raise_problems(self._findings.problems or [problem])
-            raise
 
     def _named_results(self, result: Any, loss: Callable[..., Any] | None, target: str) -> dict[str, Tensor]:
         # Copies, since the loss may write to what it is given.
@@ -172,32 +172,29 @@ class _Capture:
                 stack.enter_context(self._tracker.installed())
                 stack.enter_context(self._checks.installed())
                 stack.enter_context(captured_functions(interceptor))
+                stack.enter_context(as_if_tracing())
                 stack.enter_context(self._flow)
+                stack.enter_context(self._flow.logging([]))
                 stack.enter_context(interceptor)
                 yield
         except Exception as error:
             raise_failure(error, str(self._tracker.current), self._examples, self._findings.problems)
 
-    def _assemble(self, exported: torchscript.Exported, *, has_loss: bool) -> Graph:
+    def _assemble(self, outputs: Mapping[str, tuple[Value, torch.dtype]], *, has_loss: bool) -> Graph:
         scopes = self._tracker.scopes()
         graph = Graph(
             scopes=list(scopes.values()),
             idle_paths=self._tracker.idle_paths(),
-            opset=torchscript.OPSET,
+            opset=OPSET,
             training=self._training,
             problems=[*self._findings.problems, *self._carried.lost, *self._state.problems()],
         )
         self._add_state(graph)
-        weight_names = [safe_name(slot.name) for slot in self._weights]
-        for name, tensor in self._inputs.items():
-            port = Port(
-                name, unused_name(safe_name(name), weight_names), dtype_name(self._examples[name].dtype)
-            )
+        for port, tensor in zip(self._ports, self._inputs.values()):
             graph.inputs.append(port)
-            graph.types[port.tensor] = tensor_type(tensor.dtype, tensor.shape)
-        sites = [(scopes[link], source) for link, source in self._findings.sites]
-        tensors = add_nodes(graph, exported, [*(port.tensor for port in graph.inputs), *weight_names], sites)
-        for (name, dtype), tensor_name in zip(self._outputs.items(), tensors):
+            graph.types[port.tensor] = tensor_type(tensor.dtype, self._examples[port.name].shape)
+        tensors = self._tape.add_to(graph, [value for value, _ in outputs.values()], scopes)
+        for (name, (_, dtype)), tensor_name in zip(outputs.items(), tensors):
             graph.outputs.append(Port(name, tensor_name, dtype_name(self._host_dtype(dtype))))
         graph.loss = tensors[-1] if has_loss else None
         self._add_weights(graph)

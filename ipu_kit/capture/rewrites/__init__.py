@@ -1,8 +1,9 @@
-"""Torch functions that the exporter lacks or gets wrong, spelt with ones that it has.
+"""Decompositions: torch functions spelt with simpler ones, or kept whole as one ONNX operator.
 
 A rewrite takes the function's own arguments. It returns the result, an OnnxOp, or NotImplemented to leave the
-call to the exporter. It runs only if an argument varies, and the torch functions that it calls are captured in
-their turn, so those on constants cost nothing in the graph.
+call to its ATen operators and `trace/aten.py`. It also serves an ATen operator of its name that has no entry
+there. It runs only if an argument varies, and the torch functions that it calls are captured in their turn, so
+those on constants cost nothing in the graph.
 """
 
 # Each module adds its entries to the table.
@@ -18,6 +19,6 @@ from ipu_kit.capture.rewrites import (  # noqa: F401
     sampling,
 )
 from ipu_kit.capture.rewrites.promotion import promoted
-from ipu_kit.capture.rewrites.table import OnnxOp, find_rewrite
+from ipu_kit.capture.rewrites.table import OnnxOp, Output, find_rewrite
 
-__all__ = ["OnnxOp", "find_rewrite", "promoted"]
+__all__ = ["OnnxOp", "Output", "find_rewrite", "promoted"]

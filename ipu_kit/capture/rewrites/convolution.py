@@ -1,4 +1,4 @@
-"""Convolutions, which the tracer does not record while a dispatch mode is on."""
+"""Rewrites of convolutions."""
 
 from __future__ import annotations
 
@@ -52,6 +52,29 @@ def conv_transpose(
     if any(per_axis(output_padding, rank)):
         attrs["output_padding"] = per_axis(output_padding, rank)
     return OnnxOp("ConvTranspose", [input, weight, bias], attrs)
+
+
+@rewrites("convolution", "_convolution")
+def convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+    *_: bool,
+) -> Tensor | OnnxOp:
+    if transposed:
+        return conv_transpose(input, weight, bias, stride, padding, output_padding, groups, dilation)
+    return conv(input, weight, bias, stride, padding, dilation, groups)
+
+
+@rewrites("conv_tbc")
+def conv_tbc(input: Tensor, weight: Tensor, bias: Tensor, pad: int = 0) -> Tensor:
+    return torch.conv1d(input.permute(1, 2, 0), weight.permute(2, 1, 0), bias, padding=pad).permute(2, 0, 1)
 
 
 def _attributes(

@@ -64,6 +64,10 @@ REWRITES.update(
     addcmul=lambda input, tensor1, tensor2, value=1: input + value * tensor1 * tensor2,
     threshold=lambda input, threshold, value: torch.where(input <= threshold, _like(value, input), input),
     masked_fill=lambda input, mask, value: torch.where(mask.bool(), _like(value, input), input),
+    isfinite=lambda input: ~(input.isinf() | input.isnan()),
+    hardshrink=lambda input, lambd=0.5: input.masked_fill(input.abs() <= lambd, 0),
+    softshrink=lambda input, lambd=0.5: (input - input.sign() * lambd).masked_fill(input.abs() <= lambd, 0),
+    glu=lambda input, dim=-1: input.chunk(2, dim)[0] * input.chunk(2, dim)[1].sigmoid(),
     fill=lambda input, value: _like(value, input).expand(input.shape).clone(),
 )
 
@@ -143,6 +147,22 @@ def softplus(input: Tensor, beta: float = 1, threshold: float = 20) -> Tensor | 
     return torch.where(scaled > threshold, input, functional.softplus(scaled) / beta)
 
 
+@rewrites("lerp")
+def lerp(input: Tensor, end: Tensor, weight: Any) -> Tensor:
+    """From the nearer end, so that a weight of 0 or 1 gives that end exactly."""
+    weight, span = _like(weight, input), end - input
+    return torch.where(weight < 0.5, input + weight * span, end - span * (1 - weight))
+
+
+@rewrites("rrelu")
+def rrelu(
+    input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, generator: Any = None
+) -> Tensor:
+    if not training:
+        return functional.leaky_relu(input, (lower + upper) / 2)
+    return torch.where(input > 0, input, input * (torch.rand(input.shape) * (upper - lower) + lower))
+
+
 @rewrites("logaddexp")
 def logaddexp(input: Tensor, other: Tensor) -> Tensor:
     is_larger = input > other
@@ -171,7 +191,7 @@ def round_to_decimals(input: Tensor, decimals: int | None = None) -> Any:
 
 @rewrites("fake_quantize_per_tensor_affine")
 def fake_quantize(input: Tensor, scale: Any, zero_point: Any, quant_min: int, quant_max: int) -> Tensor:
-    """Within the range the gradient goes straight through. The exporter's integers would stop it."""
+    """Within the range the gradient goes straight through."""
     scale, zero_point = (_like(value, input).detach() for value in (scale, zero_point))
     level = (input.detach() * scale.reciprocal()).round() + zero_point
     through = (input - input.detach()).masked_fill((level < quant_min) | (level > quant_max), 0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,15 @@ from torch.nn import functional
 
 from ipu_kit.capture.findings import Refusal
 from ipu_kit.capture.rewrites.table import OnnxOp, along, rewrites
+
+
+@rewrites("linear")
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> OnnxOp:
+    if input.dim() == weight.dim() == 2 and bias is not None:
+        return OnnxOp("Gemm", [input, weight, bias], {"transB": 1})
+    matrix = OnnxOp("Transpose", [weight], {"perm": [1, 0]}) if weight.dim() == 2 else weight
+    product = OnnxOp("MatMul", [input, matrix])
+    return product if bias is None else OnnxOp("Add", [product, bias])
 
 
 @rewrites("scaled_dot_product_attention")
@@ -76,6 +86,12 @@ def layer_norm(
     )
 
 
+@rewrites("native_layer_norm")
+def layer_norm_with_statistics(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    node = replace(layer_norm(*args, **kwargs), outputs=3)
+    return node, node.output(1), node.output(2)
+
+
 @rewrites("rms_norm")
 def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
@@ -96,7 +112,8 @@ def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
 def dropout(input: Tensor, p: float, train: bool) -> Any:
     if not train or p == 0:
         return input
-    return input * 0 if p == 1 else NotImplemented
+    ratio = torch.tensor(p, dtype=torch.float32)
+    return input * 0 if p == 1 else OnnxOp("Dropout", [input, ratio, torch.tensor(True)])
 
 
 @rewrites("feature_dropout")
@@ -142,7 +159,12 @@ def batch_norm(
     cudnn_enabled: bool,
 ) -> Any:
     if running_mean is not None:
-        return NotImplemented
+        scale = input.new_ones(input.shape[1]) if weight is None else weight
+        shift = input.new_zeros(input.shape[1]) if bias is None else bias
+        # ONNX's momentum is the share of the old value.
+        attrs = {"epsilon": float(eps), "momentum": 1 - float(momentum), "training_mode": int(training)}
+        inputs = [input, scale, shift, running_mean, running_var]
+        return OnnxOp("BatchNormalization", inputs, attrs, outputs=3 if training else 1)
     variance, mean = torch.var_mean(input, [0, *range(2, input.dim())], unbiased=False, keepdim=True)
     return _affine((input - mean) * torch.rsqrt(variance + eps), weight, bias)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ipu_kit.capture.rewrites.table import REWRITES, along, rewrites
+from ipu_kit.capture.rewrites.table import REWRITES, OnnxOp, along, rewrites
 
 _NONE, _MEAN, _SUM = range(3)
 
@@ -17,6 +17,28 @@ _NONE, _MEAN, _SUM = range(3)
 def _reduce(losses: Tensor, reduction: int, weight: Tensor | None = None) -> Tensor:
     losses = losses if weight is None else losses * weight
     return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
+
+
+def _over_classes(
+    op: str, input: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int
+) -> OnnxOp:
+    attrs = {"reduction": ("none", "mean", "sum")[reduction], "ignore_index": ignore_index}
+    return OnnxOp(op, [input, target, weight], attrs)
+
+
+@rewrites("nll_loss", "nll_loss2d", "nll_loss_nd")
+def nll_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = _MEAN,
+    ignore_index: int = -100,
+) -> Any:
+    if input.dim() == 1:
+        return torch._C._nn.nll_loss_nd(
+            input.unsqueeze(0), target.reshape(1), weight, reduction, ignore_index
+        )
+    return _over_classes("NegativeLogLikelihoodLoss", input, target, weight, reduction, ignore_index)
 
 
 @rewrites("cross_entropy_loss")
@@ -32,7 +54,7 @@ def cross_entropy(
         settings: tuple[Any, ...] = (weight, reduction, ignore_index, label_smoothing)
         return torch._C._nn.cross_entropy_loss(input.unsqueeze(0), target.unsqueeze(0), *settings).squeeze(0)
     if not label_smoothing and not target.is_floating_point():
-        return NotImplemented
+        return _over_classes("SoftmaxCrossEntropyLoss", input, target, weight, reduction, ignore_index)
     classes, log_probabilities = input.shape[1], input.log_softmax(1)
     per_class = torch.ones(classes) if weight is None else weight
     surprise = log_probabilities * -per_class.reshape(along(input, 1))
@@ -73,7 +95,7 @@ def binary_cross_entropy_with_logits(
     pos_weight: Tensor | None = None,
     reduction: int = _MEAN,
 ) -> Tensor:
-    """The exporter takes the logarithm of a sigmoid, which is infinite for confident logits."""
+    """The logarithm of a sigmoid would be infinite for confident logits."""
     positive = target if pos_weight is None else target * pos_weight
     return _reduce(
         positive * functional.softplus(-input) + (1 - target) * functional.softplus(input), reduction, weight

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ipu_kit.capture.findings import Refusal
-from ipu_kit.capture.rewrites.table import REWRITES, OnnxOp, along, rewrites
+from ipu_kit.capture.rewrites.table import REWRITES, OnnxOp, along, per_axis, rewrites
 from ipu_kit.capture.tensors import map_tensors, tensors_in
 
 
@@ -117,8 +117,6 @@ def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
 @rewrites("pad")
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Any:
     """Only constant padding that crops nothing has a gradient in PopART; the rest is slices and gathers."""
-    if isinstance(value, bool):  # the tracer has no such operator with a bool
-        return functional.pad(input, pad, mode, float(value))
     if mode == "constant" and min(pad, default=0) >= 0:
         return NotImplemented
     for axis, (before, after) in enumerate(zip(pad[::2], pad[1::2])):
@@ -145,6 +143,50 @@ def view(input: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype != input.dtype:
         raise Refusal("PopART cannot read a tensor's bits as another dtype.", "Use arithmetic.", "operator")
     return input
+
+
+@rewrites("roll")
+def roll(input: Tensor, shifts: Any, dims: Any = ()) -> Tensor:
+    shifts, dims = (per_axis(() if given is None else given, 1) for given in (shifts, dims))
+    if not dims:
+        input, dims = input.reshape(-1), [0]
+    for shift, dim in zip(shifts, dims):
+        size = input.shape[dim]
+        if size and shift % size:
+            input = torch.cat(input.split([size - shift % size, shift % size], dim)[::-1], dim)
+    return input
+
+
+@rewrites("pixel_shuffle")
+def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
+    *batch, channels, height, width = input.shape
+    factor = upscale_factor
+    blocks = input.reshape(math.prod(batch), channels // factor**2, factor, factor, height, width)
+    return blocks.permute(0, 1, 4, 2, 5, 3)
+
+
+@rewrites("pixel_unshuffle")
+def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
+    *batch, channels, height, width = input.shape
+    factor = downscale_factor
+    blocks = input.reshape(math.prod(batch), channels, height // factor, factor, width // factor, factor)
+    return blocks.permute(0, 1, 3, 5, 2, 4)
+
+
+@rewrites("im2col")
+def image_to_columns(input: Tensor, kernel_size: Any, dilation: Any, padding: Any, stride: Any) -> Tensor:
+    rows, columns = per_axis(padding, 2)
+    input = functional.pad(input, [columns, columns, rows, rows])
+    for axis, kernel, gap, step in zip((-2, -1), *(per_axis(x, 2) for x in (kernel_size, dilation, stride))):
+        starts = torch.arange(0, input.shape[axis] - gap * (kernel - 1), step)
+        taps = torch.arange(kernel).unsqueeze(1) * gap + starts
+        input = input.index_select(axis, taps.reshape(-1)).unflatten(axis, taps.shape)
+    return input.transpose(-3, -2)
+
+
+@rewrites("index")
+def index(input: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    return input[tuple(slice(None) if item is None else item for item in indices)]
 
 
 @rewrites("col2im")

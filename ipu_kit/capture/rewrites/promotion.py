@@ -1,4 +1,4 @@
-"""torch's type promotion as explicit casts. ONNX has none, and the exporter's own differs from torch's."""
+"""torch's type promotion as explicit casts. ONNX has none."""
 
 from __future__ import annotations
 
@@ -26,7 +26,6 @@ _FLOAT = _names(
     "tanh asinh acosh atanh sigmoid erf erfc reciprocal deg2rad rad2deg sinc logit logsumexp",
     "div truediv",
 )
-_ARITHMETIC = _names("add sub rsub mul div", "add sub mul truediv")
 _LISTS = _names("cat stack")
 _BOOL = _names("any all logical_and logical_or logical_xor logical_not")
 _COUNTS = _names("sum cumsum prod cumprod")
@@ -42,15 +41,13 @@ def promoted(
     target = _computation_type(name, args, kwargs)
     if target is None:
         return args, kwargs
-    if name in _ARITHMETIC:  # the tracer has no such operator with a bool
-        args = tuple(int(arg) if isinstance(arg, bool) else arg for arg in args)
     return map_tensors(lambda tensor: tensor if tensor.dtype == target else tensor.to(target), (args, kwargs))
 
 
 def _computation_type(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.dtype | None:
     if name in _BOOL:
         return torch.bool
-    if name in ("softmax", "log_softmax"):  # the exporter would cast only the result
+    if name in ("softmax", "log_softmax"):
         return kwargs.get("dtype") or next((arg for arg in args if isinstance(arg, torch.dtype)), None)
     if name in _LISTS:
         return reduce(torch.promote_types, [tensor.dtype for tensor in tensors_in((args, kwargs))])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ipu_kit.capture.rewrites.table import REWRITES, rewrites
+from ipu_kit.capture.rewrites.table import REWRITES, OnnxOp, rewrites
 
 
 @rewrites("lstm_cell")
@@ -49,14 +49,14 @@ def _plain_cell(
 
 
 def _layers(name: str, input: Tensor, hx: Any, *rest: Any) -> Any:
-    """The exporter has neither dropout between layers nor an LSTM's projection."""
+    """Layer by layer. ONNX has no projection, so an LSTM with one is unrolled."""
     if not isinstance(rest[1], bool):  # a packed sequence
         return NotImplemented
     weights, has_biases, layers, dropout, train, bidirectional, batch_first = rest
     states = list(hx) if name == "lstm" else [hx]
     is_projected = states[0].shape[-1] != states[-1].shape[-1]
-    if not dropout and not is_projected:
-        return NotImplemented
+    if layers == 1 and not batch_first and not is_projected:
+        return _one_layer(name, input, states, weights)
     sequence, finals = input.transpose(0, 1) if batch_first else input, []
     count, directions = len(weights) // layers, 1 + bidirectional
     for layer in range(layers):
@@ -72,6 +72,31 @@ def _layers(name: str, input: Tensor, hx: Any, *rest: Any) -> Any:
             )
         finals.append(final)
     return (sequence.transpose(0, 1) if batch_first else sequence, *map(torch.cat, zip(*finals)))
+
+
+# ONNX's operator, its attributes, and which of torch's gates comes where in its weights.
+_ONNX_LAYERS: dict[str, tuple[str, dict[str, Any], list[int]]] = {
+    "lstm": ("LSTM", {}, [0, 3, 1, 2]),
+    "gru": ("GRU", {"linear_before_reset": 1}, [1, 0, 2]),
+    "rnn_tanh": ("RNN", {}, [0]),
+    "rnn_relu": ("RNN", {}, [0]),
+}
+
+
+def _one_layer(name: str, sequence: Tensor, start: list[Tensor], weights: Sequence[Tensor]) -> list[Any]:
+    op, attrs, gates = _ONNX_LAYERS[name]
+    directions, batch, hidden = start[0].shape
+    ordered = [torch.cat([weight.narrow(0, gate * hidden, hidden) for gate in gates]) for weight in weights]
+    count = len(weights) // directions
+    w, r, *biases = (torch.stack(ordered[part::count]) for part in range(count))
+    attrs = {**attrs, "hidden_size": hidden, "direction": "bidirectional" if directions == 2 else "forward"}
+    if name == "rnn_relu":
+        attrs["activations"] = ["Relu"] * directions
+    inputs = [sequence, w, r, torch.cat(biases, 1) if biases else None, None, *start]
+    node = OnnxOp(op, inputs, attrs, outputs=1 + len(start))
+    by_row = OnnxOp("Transpose", [node], {"perm": [0, 2, 1, 3]}) if directions == 2 else node
+    output = OnnxOp("Reshape", [by_row, [len(sequence), batch, directions * hidden]])
+    return [output, *map(node.output, range(1, node.outputs))]
 
 
 def _projected_lstm(sequence: Tensor, start: list[Tensor], weights: Sequence[Tensor]) -> tuple[Tensor, ...]:

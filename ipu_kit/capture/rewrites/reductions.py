@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ipu_kit.capture.findings import Refusal
-from ipu_kit.capture.rewrites.table import REWRITES, along, rewrites
+from ipu_kit.capture.rewrites.table import REWRITES, OnnxOp, along, rewrites
+from ipu_kit.capture.tensors import tensors_in
 
 
 def _axes(input: Tensor, dim: int | Sequence[int] | None) -> list[int]:
@@ -192,6 +193,18 @@ def one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
     return (input.unsqueeze(-1) == torch.arange(num_classes)).long()
 
 
+@rewrites("einsum")
+def einsum(equation: Any, *operands: Any) -> Any:
+    if not isinstance(equation, str):
+        return NotImplemented
+    return OnnxOp("Einsum", list(tensors_in(operands)), {"equation": equation})
+
+
+@rewrites("linalg_cross")
+def cross(input: Tensor, other: Tensor, dim: int = -1) -> Tensor:
+    return input.roll(2, dim) * other.roll(1, dim) - input.roll(1, dim) * other.roll(2, dim)
+
+
 @rewrites("bilinear")
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     halfway = (input1 @ weight.transpose(0, 1).flatten(1)).unflatten(-1, (weight.shape[0], weight.shape[2]))
@@ -232,6 +245,12 @@ REWRITES.update(
     nanmean=lambda input, dim=None, keepdim=False: (
         input.nansum(dim, keepdim) / _sum((~input.isnan()).long(), dim, keepdim)
     ),
+    aminmax=lambda input, dim=None, keepdim=False: [
+        extreme(input, _axes(input, dim), keepdim) for extreme in (Tensor.amin, Tensor.amax)
+    ],
+    matmul=lambda input, other: OnnxOp("MatMul", [input, other]),
+    __rmatmul__=lambda input, other: OnnxOp("MatMul", [other, input]),
+    logdet=lambda input: input.det().log(),
     trace=lambda input: input.diagonal().sum(),
     cumprod=lambda input, dim, dtype=None: _scan(torch.mul, input.to(dtype or input.dtype), dim),
     logcumsumexp=lambda input, dim: _scan(torch.logaddexp, input, dim),

@@ -52,6 +52,11 @@ def randint(*args: Any, low: int = 0, high: int | None = None, size: Any = None,
     return (torch.rand(shape) * (stop - start)).long().clamp(max=stop - start - 1) + start
 
 
+@rewrites("randint_like")
+def randint_like(input: Tensor, *bounds: int, **options: Any) -> Tensor:
+    return randint(*bounds, size=input.shape, **options)
+
+
 @rewrites("multinomial")
 def multinomial(
     input: Tensor, num_samples: int, replacement: bool = False, *, generator: Any = None

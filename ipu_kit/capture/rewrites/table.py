@@ -16,13 +16,26 @@ REWRITES: dict[str, Callable[..., Any]] = {}
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class OnnxOp:
-    """A rewrite's answer that the call is exactly this ONNX operator. Omitted inputs come last."""
+    """An ONNX operator, which stands for its first output.
+
+    An input is a tensor, another OnnxOp or Output, a list of integers, or None if it is omitted.
+    """
 
     op: str
-    inputs: Sequence[Tensor | None]
+    inputs: Sequence[Any]
     attrs: Mapping[str, Any] = field(default_factory=dict)
+    outputs: int = 1
+
+    def output(self, index: int) -> Output:
+        return Output(self, index)
+
+
+@dataclass(frozen=True)
+class Output:
+    node: OnnxOp
+    index: int
 
 
 def rewrites(*names: str) -> Callable[[Rewrite], Rewrite]:

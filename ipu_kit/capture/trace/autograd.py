@@ -14,6 +14,7 @@ from torch.autograd.function import FunctionCtx, _SingleLevelFunction
 
 from ipu_kit.capture.tensors import map_leaves, map_tensors, patched, tensors_in
 from ipu_kit.capture.trace.interceptor import Interceptor
+from ipu_kit.capture.trace.tape import Tape, Value, ValueType
 
 _LOST_BACKWARD_FIX = (
     "Write it with ordinary operators: `x + (f(x) - x).detach()` has the value of f(x) and the gradient of x. "
@@ -98,11 +99,22 @@ def _custom_operator(interceptor: Interceptor, function: Any, args: Any) -> Any:
         result = _stock_apply(function, *map_tensors(Tensor.clone, args))
         for tensor in tensors_in(result):
             recorder.flow.memory(tensor).varying = True
-        pattern = [Tensor if isinstance(arg, Tensor) else arg for arg in args]
-
-        def symbolic(context: Any, *values: Any) -> Any:
-            remaining = iter(values)
-            return function.symbolic(context, *[next(remaining) if arg is Tensor else arg for arg in pattern])
-
-        recorder.bindings.emit(list(tensors_in(result)), inputs, symbolic)
+        values = iter([recorder.bindings.value(tensor) for tensor in inputs])
+        arguments = [next(values) if isinstance(arg, Tensor) else arg for arg in args]
+        _call_symbolic(recorder.tape, function, arguments, list(tensors_in(result)))
         return interceptor.handed_out(result)
+
+
+def _call_symbolic(tape: Tape, function: Any, arguments: list[Any], results: list[Tensor]) -> None:
+    try:
+        made = function.symbolic(tape, *arguments)
+        values = list(made) if isinstance(made, (tuple, list)) else [made]
+        if len(values) < len(results) or not all(isinstance(item, Value) for item in values[: len(results)]):
+            raise TypeError(f"it must return a result of g.op for each of forward's {len(results)} tensors")
+    except Exception as error:  # the user's code, which may fail in any way
+        message = f"{function.__name__}.symbolic fails: {str(error).strip().rstrip('.')}."
+        fix = "Build its result with `g.op` alone. An input's shape is `x.type().sizes()`."
+        tape.refuse(results, [item for item in arguments if isinstance(item, Value)], message, fix)
+        return
+    for tensor, value in zip(results, values):
+        tape.bind(tensor, value.setType(ValueType(tensor.dtype, tuple(tensor.shape))))

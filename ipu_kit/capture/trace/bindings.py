@@ -1,13 +1,12 @@
-"""Keeps each tensor bound to the graph value that it really holds.
+"""Alias analysis: keeps each tensor bound to the graph value that it really holds.
 
-The tracer knows nothing of aliases, so a write through a view would reach neither the tensor it was taken from
+The tape knows nothing of aliases, so a write through a view would reach neither the tensor it was taken from
 nor the other views. Here every write becomes a new value of the whole tensor, and a view that is out of date is
 read from that again when it is next used.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ipu_kit.capture.dataflow import Dataflow
 from ipu_kit.capture.findings import Findings
 from ipu_kit.capture.trace import views
-from ipu_kit.capture.trace.torchscript import Symbolic, Tracer, onnx_symbolic
+from ipu_kit.capture.trace.tape import Tape, Value
 from ipu_kit.spec import GRAPHCORE_DOMAIN
 
 
@@ -28,16 +27,16 @@ class _Record:
     whole: Tensor | None = None  # the tensor that this one is a view of
     detached: bool = False  # from the gradient of `whole`
     revision: int = 0  # writes to this tensor; for a view, the writes to `whole` that its value reflects
-    constant: tuple[Any, Any] | None = None  # the state of its memory, and the value made from it
+    constant: tuple[Any, Value] | None = None  # the state of its memory, and the value made from it
 
 
 class Bindings:
-    """Its methods expect the tracer paused and `intercepting` off. They turn the latter on to add operators."""
+    """Its methods expect the dataflow's log paused and `intercepting` off. They turn the latter on to add operators."""
 
     def __init__(
-        self, tracer: Tracer, flow: Dataflow, findings: Findings, intercepting: AbstractContextManager[Any]
+        self, tape: Tape, flow: Dataflow, findings: Findings, intercepting: AbstractContextManager[Any]
     ) -> None:
-        self._tracer = tracer
+        self._tape = tape
         self._flow = flow
         self._findings = findings
         self._intercepting = intercepting
@@ -56,15 +55,18 @@ class Bindings:
             detached = detached or self._record(parent).detached
             self._records[view] = _Record(whole, detached, self._record(whole).revision)
 
-    def value(self, tensor: Tensor) -> Any:
+    def note_write(self, whole: Tensor) -> None:
+        """Its views are out of date."""
+        self._record(whole).revision += 1
+
+    def value(self, tensor: Tensor) -> Value:
         """Bring the tensor's binding up to date, and return it."""
         record, memory = self._record(tensor), self._flow.memory(tensor)
         if not memory.varying:
             return self._constant(tensor, record, memory.writes)
         if record.whole is not None and record.revision != self._record(record.whole).revision:
             self._read_again(tensor, record.whole, record)
-        with self._tracer.recording():
-            value = self._tracer.value(tensor)
+        value = self._tape.value(tensor)
         if value is not None:
             return value
         self._findings.report(
@@ -73,22 +75,15 @@ class Bindings:
         )
         return self._constant(tensor, record, memory.writes)
 
-    def bind(self, tensor: Tensor, value: Any) -> None:
-        with self._tracer.recording():
-            self._tracer.bind(tensor, value)
-
-    def emit(self, results: Sequence[Tensor], inputs: Sequence[Tensor], symbolic: Symbolic) -> None:
-        values = [self.value(tensor) for tensor in inputs]
-        with self._tracer.recording(self._findings.site()):
-            self._tracer.emit(results, values, symbolic)
+    def bind(self, tensor: Tensor, value: Value) -> None:
+        self._tape.bind(tensor, value)
 
     def detach(self, tensor: Tensor) -> Tensor:
         """`tensor.detach()`, with a Detach node if a gradient would otherwise pass."""
-        result = tensor.detach()
+        result, value = tensor.detach(), self.value(tensor)
         if tensor.requires_grad and self._flow.varies(tensor):
-            self.emit([result], [tensor], onnx_symbolic(f"{GRAPHCORE_DOMAIN}::Detach", {}))
-        else:
-            self.bind(result, self.value(tensor))
+            (value,) = self._tape.emit(f"{GRAPHCORE_DOMAIN}::Detach", [value], {})
+        self.bind(result, value)
         self.note_view(result, tensor, detached=True)
         return result
 
@@ -103,19 +98,16 @@ class Bindings:
                 updated = updated.detach() + (whole - whole.detach())
         whole_value, target_value = self.value(updated), self.value(new)
         target.copy_(new.clone() if self._flow.memory(new) is self._flow.memory(target) else new)
-        self._record(whole).revision += 1
+        self.note_write(whole)
         self.bind(whole, whole_value)
         if whole is not target and (record.detached or not unseen_by_autograd):
             self.bind(target, target_value)
             record.revision = self._record(whole).revision
 
-    def _constant(self, tensor: Tensor, record: _Record, writes: int) -> Any:
+    def _constant(self, tensor: Tensor, record: _Record, writes: int) -> Value:
         state = (writes, tensor.shape)
         if record.constant is None or record.constant[0] != state:
-            # A copy, because forward may write to the tensor later.
-            snapshot = tensor.detach().clone(memory_format=torch.contiguous_format)
-            with self._tracer.recording():
-                record.constant = state, self._tracer.constant(snapshot)
+            record.constant = state, self._tape.constant(tensor)
         self.bind(tensor, record.constant[1])
         return record.constant[1]
 

@@ -67,6 +67,7 @@ _ALIASES = {
     "__lshift__": "bitwise_left_shift",
     "__rshift__": "bitwise_right_shift",
     "linalg_matmul": "matmul",
+    "__matmul__": "matmul",
     **{f"special_{name}": name for name in words("expm1 exp2 erfc sinc xlogy log1p logit")},
 }
 

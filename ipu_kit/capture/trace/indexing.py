@@ -1,6 +1,6 @@
 """Indexing with tensors, as gathers and scatters of static shape.
 
-The exporter's own versions mishandle negative indices and turn every mask into a data-dependent shape.
+torch's own operators for it turn every mask into a shape that depends on the data.
 """
 
 from __future__ import annotations
@@ -124,7 +124,7 @@ def _fill_masked(tensor: Tensor, items: list[Any], values: Tensor, accumulate: b
 
 
 def shortest(items: list[Any]) -> tuple[Any, ...]:
-    """Without the whole-axis slices at the end, each of which the tracer would record."""
+    """Without the whole-axis slices at the end, each of which torch would make an operator."""
     while items and isinstance(items[-1], slice) and items[-1] == _ALL:
         items = items[:-1]
     return tuple(items)

@@ -24,7 +24,7 @@ from ipu_kit.capture.trace import in_place, indexing, value_checks
 from ipu_kit.capture.trace.call import Call, name_of, words
 from ipu_kit.capture.trace.complex_numbers import is_complex_call, record_complex
 from ipu_kit.capture.trace.recorder import Recorder
-from ipu_kit.capture.trace.torchscript import Tracer
+from ipu_kit.capture.trace.tape import Tape
 from ipu_kit.capture.trace.writes import Writes
 
 # These run outside the trace, so that sizes are plain ints, as in eager PyTorch.
@@ -50,6 +50,7 @@ _VALUE_READS = {
     "__array__": "Conversion to NumPy",
     "__dlpack__": "Export through DLPack",
 }
+_READS_A_VALUE = "reads a value that changes from run to run. A static graph would keep the example's."
 _VALUE_FIX = (
     "Keep the value in tensors, with torch.where or a mask in place of a branch, or compute it before the "
     "model and pass it in. Put a mere check under `if not torch.jit.is_tracing():`."
@@ -62,7 +63,7 @@ class Interceptor(TorchFunctionMode):
 
     def __init__(
         self,
-        tracer: Tracer,
+        tape: Tape,
         flow: Dataflow,
         findings: Findings,
         slots: Sequence[Slot],
@@ -70,7 +71,7 @@ class Interceptor(TorchFunctionMode):
     ) -> None:
         """`dtypes` are the float types that the model is stored in, which are traced as fp32."""
         super().__init__()
-        self.recorder = Recorder(tracer, flow, findings, self)
+        self.recorder = Recorder(tape, flow, findings, self)
         self._flow = flow
         self._findings = findings
         self._stand_ins = {id(slot.original): slot.stand_in for slot in slots}
@@ -101,16 +102,28 @@ class Interceptor(TorchFunctionMode):
         """For our own code, when the model calls it outside a torch function."""
         self.__exit__(None, None, None)
         try:
-            with self.recorder.tracer.paused():
+            with self.caught_up():
                 yield
         finally:
             self.__enter__()
+
+    @contextmanager
+    def caught_up(self) -> Iterator[None]:
+        """Pause the log, and record what ran since the last torch function: in an extension, for instance."""
+        log = self._flow.log
+        with self._flow.logging(None):
+            if log:
+                operators, log[:] = list(log), []
+                if any(isinstance(operator.result, (bool, int, float)) for operator in operators):
+                    self._findings.report(f"Compiled code before this line {_READS_A_VALUE}", _VALUE_FIX)
+                self.recorder.replay(operators, "An extension or a TorchScript module")
+            yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = name_of(func)
         if _CASTS.get(name) in self._widened:
             func, name = Tensor.float, "float"
-        with self.recorder.tracer.paused():
+        with self.caught_up():
             call = Call(func, name, *map_leaves(self.substitute, (tuple(args), dict(kwargs or {}))))
             return call.run() if name in _METADATA else self.handed_out(self._handle(call))
 
@@ -162,10 +175,7 @@ class Interceptor(TorchFunctionMode):
             if answer is not None:
                 return answer
             if not value_checks.only_validates():
-                message = (
-                    "reads a value that changes from run to run. A static graph would keep the example's."
-                )
-                self._findings.report(f"{_VALUE_READS[call.name]} {message}", _VALUE_FIX)
+                self._findings.report(f"{_VALUE_READS[call.name]} {_READS_A_VALUE}", _VALUE_FIX)
         return call.func(*map_tensors(Tensor.detach, call.args), **call.kwargs)
 
     def _get_item(self, call: Call) -> Any:

@@ -1,62 +1,65 @@
-"""Adds a call that writes to no tensor to the trace: as nothing, as its rewrite, or as it is."""
+"""Puts a call that writes to no tensor on the tape: as nothing, as its rewrite, or as its ATen operators."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ipu_kit.capture.dataflow import SHAPE_ONLY, Dataflow, Events
+from ipu_kit.capture.dataflow import SHAPE_ONLY, Dataflow, Events, Operator
 from ipu_kit.capture.findings import SHAPE_FIX, Findings, Refusal
-from ipu_kit.capture.rewrites import OnnxOp, find_rewrite, promoted
-from ipu_kit.capture.tensors import map_tensors, tensors_in
+from ipu_kit.capture.rewrites import OnnxOp, Output, find_rewrite, promoted
+from ipu_kit.capture.tensors import tensors_in, watched
 from ipu_kit.capture.trace import value_checks
+from ipu_kit.capture.trace.aten import ATEN, reshape
 from ipu_kit.capture.trace.bindings import Bindings
 from ipu_kit.capture.trace.call import Call, words
-from ipu_kit.capture.trace.torchscript import Tracer, onnx_symbolic
+from ipu_kit.capture.trace.tape import Tape, Value
 
 # Each is one ONNX operator that is given the shape of the result.
-_TO_SHAPE = {
-    **dict.fromkeys(
-        words("view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze"), "Reshape"
-    ),
-    **dict.fromkeys(words("atleast_1d atleast_2d atleast_3d"), "Reshape"),
-    **dict.fromkeys(words("expand expand_as broadcast_to"), "Expand"),
-}
+_RESHAPES = words(
+    "view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze atleast_1d atleast_2d atleast_3d"
+)
+_EXPANSIONS = words("expand expand_as broadcast_to")
+_OPERATOR_FIX = "Express it with other operators, or move it out of the model."
+_BAD_ARGUMENTS = (RuntimeError, ValueError, IndexError, TypeError, ZeroDivisionError)
 
 
 class Recorder:
-    """Its methods expect the tracer paused and `intercepting` off."""
+    """Its methods expect the dataflow's log paused and `intercepting` off."""
 
     def __init__(
-        self, tracer: Tracer, flow: Dataflow, findings: Findings, intercepting: AbstractContextManager[Any]
+        self, tape: Tape, flow: Dataflow, findings: Findings, intercepting: AbstractContextManager[Any]
     ) -> None:
-        self.tracer = tracer
+        self.tape = tape
         self.flow = flow
         self.findings = findings
         self.intercepting = intercepting
-        self.bindings = Bindings(tracer, flow, findings, intercepting)
+        self.bindings = Bindings(tape, flow, findings, intercepting)
 
     def compute(self, call: Call) -> Any:
-        """A function of constants runs outside the trace, and its result is a constant."""
+        """A function of constants stays off the tape, and its result is a constant."""
         operands = call.operands[1:] if call.name in SHAPE_ONLY else call.operands
         if not self.flow.varies(operands):
             self.flow.events = Events()
             result = self.run_untraced(call)
             if not self.flow.events.random:
                 return result
-        if call.name in _TO_SHAPE and _only_reshapes(call):
+        if (call.name in _RESHAPES or call.name in _EXPANSIONS) and _only_reshapes(call):
             return self._reshape(call)
-        with self.intercepting:
-            call = call.with_arguments(*promoted(call.name, call.args, call.kwargs))
-        replacement = self._rewrite(call)
-        if replacement is NotImplemented:
-            return self.record(call)
-        if isinstance(replacement, OnnxOp):
-            return self._emit(self.run_untraced(call), replacement)
-        return self.adopt(call, replacement)
+        call = self._promoted(call)
+        try:
+            replacement = self._rewrite(call)
+        except Refusal as refusal:
+            self.findings.report(*refusal.args)
+            return self._placeholder(self.run_untraced(call))
+        except _BAD_ARGUMENTS as error:
+            return self._give_up(call, error)
+        return self.record(call) if replacement is NotImplemented else self.adopt(call, replacement)
 
     def run_untraced(self, call: Call) -> Any:
         result = call.run()
@@ -64,22 +67,38 @@ class Recorder:
         return result
 
     def record(self, call: Call) -> Any:
-        """Leave the call to the tracer and the exporter."""
-        call = call.with_arguments(*map_tensors(self.operand, (call.args, call.kwargs)))
-        values = [self.bindings.value(tensor) for tensor in call.operands]
+        """Run the call, and put the operators that the dispatcher saw on the tape."""
+        for tensor in call.operands:
+            if self.flow.varies(tensor):
+                self.bindings.value(tensor)
         self.flow.events = Events()
-        try:
-            with self.tracer.recording(self.findings.site()):
-                result = call.run()
-        except RuntimeError as error:
-            return self._give_up(call, error)
-        if self._depends_on_values(call.name):
+        with self.flow.logging([]) as operators:
+            result = call.run()
+        reason = self._dependence_on_values(call.name)
+        if not reason:
+            self.replay(operators, f"{call.name}()")
+        elif value_checks.only_validates():
+            self.tape.refuse(list(tensors_in(result)), [], reason, SHAPE_FIX)
+        else:
+            self.findings.report(reason, SHAPE_FIX)
             return self._placeholder(result)
-        for tensor, value in zip(call.operands, values):
-            if tensor is result:  # a conversion that had nothing to do
-                self.bindings.bind(tensor, value)
         self._note_views(result, call.operands)
         return result
+
+    def replay(self, operators: list[Operator], caller: str) -> None:
+        """Put operators that have run on the tape. `caller` says what they make up."""
+        for operator in operators:
+            call = Call(operator.func, operator.name, operator.args, operator.kwargs)
+            results = list(tensors_in(operator.result))
+            with torch.set_grad_enabled(operator.grad_enabled):
+                parts = self._translate(call, operator.result)
+                self._bind(results[: len(parts)], parts)
+            if len(parts) < len(results):
+                self._refuse(results[len(parts) :], call, caller)
+            if operator.writes and results:
+                self._note_write(results[0], call, caller)
+            else:
+                self._note_views(results, call.operands)
 
     def adopt(self, call: Call, replacement: Any) -> Any:
         """The call's real result, bound to the values of `replacement`.
@@ -87,25 +106,80 @@ class Recorder:
         So the model gets torch's own errors, result types and aliasing, however the values are computed.
         """
         result = self.run_untraced(call)
-        for real, stand_in in zip(tensors_in(result), tensors_in(replacement)):
-            if any(real is operand for operand in call.operands):
-                continue
-            with self.intercepting:
-                stand_in = stand_in.to(real.dtype).reshape(real.shape)
-            self.flow.memory(real).varying |= self.flow.varies(stand_in)
-            self.bindings.bind(real, self.bindings.value(stand_in))
+        pairs = zip(tensors_in(result), _parts(replacement))
+        new = [(real, part) for real, part in pairs if all(real is not given for given in call.operands)]
+        self._bind([real for real, _ in new], [part for _, part in new])
         return result
+
+    def operand(self, tensor: Tensor) -> Tensor:
+        """ONNX has no `no_grad`, so what is read under it is detached."""
+        return (
+            self.bindings.detach(tensor) if tensor.requires_grad and not torch.is_grad_enabled() else tensor
+        )
+
+    def _promoted(self, call: Call) -> Call:
+        with self.intercepting:
+            return call.with_arguments(*promoted(call.name, call.args, call.kwargs))
 
     def _rewrite(self, call: Call) -> Any:
         rewrite = find_rewrite(call.name, call.args, call.kwargs)
+        if rewrite is None:
+            return NotImplemented
+        with self.intercepting:
+            return rewrite()
+
+    def _translate(self, call: Call, result: Any) -> list[Any]:
+        """An operator's results by its entry in the table, or else by the rewrite of its name."""
+        options = {key: value for key, value in call.kwargs.items() if key != "out"}
         try:
-            with self.intercepting:
-                return NotImplemented if rewrite is None else rewrite()
+            found = ATEN[call.name](result, *call.args, **options) if call.name in ATEN else NotImplemented
+            if found is NotImplemented:
+                for tensor in filter(self.flow.varies, call.operands):
+                    watched(tensor)
+                found = self._rewrite(self._promoted(call))
         except Refusal as refusal:
             self.findings.report(*refusal.args)
-            return self._placeholder(self.run_untraced(call))
-        except (RuntimeError, ValueError, IndexError, TypeError, ZeroDivisionError) as error:
-            return self._give_up(call, error)
+            return [torch.zeros_like(tensor) for tensor in tensors_in(result)]
+        except _BAD_ARGUMENTS:  # an overload that neither knows
+            return []
+        return list(_parts(found))
+
+    def _bind(self, results: list[Tensor], parts: list[Any]) -> None:
+        emitted: dict[OnnxOp, list[Value]] = {}
+        values = []
+        for real, part in zip(results, parts):
+            if isinstance(part, Tensor) and (part.dtype, part.shape) != (real.dtype, real.shape):
+                with self.intercepting:
+                    part = part.to(real.dtype).reshape(real.shape)
+            if isinstance(part, Tensor):
+                self.flow.memory(real).varying |= self.flow.varies(part)
+            values.append(self._value(part, emitted))
+        for real, value in zip(results, values):
+            self.tape.bind(real, value)
+
+    def _value(self, part: Any, emitted: dict[OnnxOp, list[Value]]) -> Value:
+        if isinstance(part, Tensor):
+            return self.bindings.value(self.operand(part))
+        if not isinstance(part, (OnnxOp, Output)):
+            return Value(array=np.asarray(part, np.int64))
+        node, index = (part, 0) if isinstance(part, OnnxOp) else (part.node, part.index)
+        if node not in emitted:
+            inputs = [None if item is None else self._value(item, emitted) for item in node.inputs]
+            emitted[node] = self.tape.emit(node.op, inputs, node.attrs, node.outputs)
+        return emitted[node][index]
+
+    def _refuse(self, results: list[Tensor], call: Call, caller: str) -> None:
+        message = f"{caller} cannot be captured: PopART has no counterpart of aten::{call.name}."
+        inputs = [self.tape.value(tensor) for tensor in call.operands]
+        self.tape.refuse(results, list(filter(None, inputs)), message, _OPERATOR_FIX)
+
+    def _note_write(self, target: Tensor, call: Call, caller: str) -> None:
+        """An operator's own write is followed to the views of its target, but not back from a view."""
+        whole = self.bindings.whole(target if target._base is None else target._base)
+        if whole is not target:
+            message = f"{caller} cannot be captured: it writes to part of a tensor with aten::{call.name}_."
+            self.tape.refuse([whole], [], message, _OPERATOR_FIX)
+        self.bindings.note_write(whole)
 
     def _give_up(self, call: Call, error: Exception) -> Any:
         result = self.run_untraced(call)  # if the arguments are at fault, this raises torch's own error
@@ -116,32 +190,21 @@ class Recorder:
     def _placeholder(self, result: Any) -> Any:
         """Bind a refused call's result to constants, so that it is reported once and the search goes on."""
         for tensor in tensors_in(result):
-            self.bindings.bind(tensor, self.bindings.value(torch.zeros_like(tensor)))
-        return result
-
-    def operand(self, tensor: Tensor) -> Tensor:
-        """ONNX has no `no_grad`, so what is read under it is detached."""
-        return (
-            self.bindings.detach(tensor) if tensor.requires_grad and not torch.is_grad_enabled() else tensor
-        )
-
-    def _emit(self, result: Tensor, node: OnnxOp) -> Tensor:
-        inputs = [self.operand(tensor) for tensor in node.inputs if tensor is not None]
-        self.bindings.emit([result], inputs, onnx_symbolic(node.op, node.attrs))
+            self.tape.bind(tensor, self.bindings.value(torch.zeros_like(tensor)))
         return result
 
     def _reshape(self, call: Call) -> Tensor:
         source, *sizes = call.operands
         if not call.name.endswith("_as") and self.flow.varies(sizes):
             self.findings.report(f"The shape that {call.name}() makes depends on tensor values.", SHAPE_FIX)
-        result, op = self.run_untraced(call), _TO_SHAPE[call.name]
-        if result is source:
-            return result
-        if result.shape == source.shape:
-            self.bindings.bind(result, self.bindings.value(self.operand(source)))
-            return result
-        attrs = {"allowzero": 1} if op == "Reshape" and 0 in result.shape else {}
-        return self._emit(result, OnnxOp(op, [source, torch.tensor(result.shape, dtype=torch.int64)], attrs))
+        result = self.run_untraced(call)
+        if result is not source:
+            expands = call.name in _EXPANSIONS and result.shape != source.shape
+            part = (
+                OnnxOp("Expand", [source, list(result.shape)]) if expands else reshape(source, result.shape)
+            )
+            self._bind([result], [part])
+        return result
 
     def _note_views(self, result: Any, operands: list[Tensor]) -> None:
         for tensor in tensors_in(result):
@@ -150,20 +213,24 @@ class Recorder:
             if parents and all(tensor is not parent for parent in parents):
                 self.bindings.note_view(tensor, parents[0], detached=not torch.is_grad_enabled())
 
-    def _depends_on_values(self, name: str) -> bool:
-        """Whether the call just recorded took a shape or a number from varying values. That is reported."""
+    def _dependence_on_values(self, name: str) -> str:
+        """How the call that just ran took a shape or a number from varying values, if it did."""
         events = self.flow.events
         if events.dynamic_shapes:
-            message = f"The shape that {events.dynamic_shapes[0]} makes depends on tensor values."
-        elif events.scalar_read:
+            return f"The shape that {events.dynamic_shapes[0]} makes depends on tensor values."
+        if events.scalar_read:
             what = "A slice" if name == "__getitem__" else f"{name}()"
-            message = f"{what} takes a number or a size from a tensor's value, which changes from run to run."
-        else:
-            return False
-        if value_checks.only_validates():
-            return False
-        self.findings.report(message, SHAPE_FIX)
-        return True
+            return f"{what} takes a number or a size from a tensor's value, which changes from run to run."
+        return ""
+
+
+def _parts(replacement: Any) -> Iterator[Any]:
+    """What stands for each result."""
+    if isinstance(replacement, (tuple, list)):
+        for item in replacement:
+            yield from _parts(item)
+    elif isinstance(replacement, (Tensor, OnnxOp, Output)):
+        yield replacement
 
 
 def _only_reshapes(call: Call) -> bool:

@@ -15,8 +15,8 @@ def all_positions(whole: Tensor) -> Tensor:
 
 
 def view_positions(view: Tensor, whole: Tensor) -> Tensor:
-    """Which element of `whole` each element of `view` shares its memory with."""
-    table = torch.zeros(whole.untyped_storage().nbytes() // whole.element_size(), dtype=torch.int64)
+    """Which element of `whole` each element of `view` shares its memory with; -1 for none."""
+    table = torch.full([whole.untyped_storage().nbytes() // whole.element_size()], -1)
     table.as_strided(whole.shape, whole.stride(), whole.storage_offset()).copy_(all_positions(whole))
     return table.as_strided(view.shape, view.stride(), view.storage_offset())
 

@@ -1,0 +1,35 @@
+"""What models expect of TorchScript while they are traced, provided without its tracer."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ipu_kit.capture.findings import Refusal
+from ipu_kit.capture.tensors import patched
+
+
+@contextmanager
+def as_if_tracing() -> Iterator[None]:
+    """In this thread, `torch.jit.is_tracing()` is true, and a scripted function runs as the Python that it was."""
+    thread = threading.get_ident()
+    stock_is_tracing, stock_call = torch._C._is_tracing, torch.jit.ScriptFunction.__call__
+
+    def is_tracing() -> bool:
+        return threading.get_ident() == thread or stock_is_tracing()
+
+    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread:
+            return stock_call(function, *args, **kwargs)
+        if not hasattr(function, "_torchdynamo_inline"):  # where torch keeps the original
+            message = f"The TorchScript function {function.name}() has no Python source to trace."
+            raise Refusal(message, "Call the Python function that it was made from.")
+        return function._torchdynamo_inline(*args, **kwargs)
+
+    # Below `torch.jit.is_tracing`, so that a name imported from there sees it too.
+    with patched(torch._C, _is_tracing=is_tracing), patched(torch.jit.ScriptFunction, __call__=call):
+        yield
