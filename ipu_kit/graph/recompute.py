@@ -1,25 +1,25 @@
-"""The pass behind the `recompute` setting, in whichever form PopART accepts for the build.
+"""Activation checkpointing: the pass behind the `recompute` setting, in whichever form PopART accepts for the build.
 
-Without pipelining the nodes are marked Recompute. A pipeline refuses that mark, so there PopART is told to
-recompute everything, and what must be kept is marked Checkpoint.
+Without pipelining the nodes are marked Recompute. A pipeline refuses that mark, so there PopART is told to recompute
+everything from each stage's inputs and from Identity checkpoints. No other node may be a checkpoint: PopART stashes
+every checkpoint that the backward pass depends on, however indirectly, and fails unless a recomputed node reads it.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
 from ipu_kit.errors import Problem
+from ipu_kit.graph import ops
 from ipu_kit.graph.ir import Graph, Node, Scope
 from ipu_kit.graph.scope_settings import ScopeTable, Settings
+from ipu_kit.graph.transfers import KEEP_IDENTITY
 
 ATTRIBUTE = "__recompute_output_in_backward_pass"
 CHECKPOINT, RECOMPUTE = 1, 2  # popart.RecomputeType
-# Without the exclusions PopART would remove the Identity, and its mark with it.
-_CHECKPOINT_ATTRIBUTES = {ATTRIBUTE: CHECKPOINT, "__exclude_patterns": ["PreUniRepl", "PostNRepl"]}
-_SIDE_EFFECTS = frozenset({"Abort", "CopyVarUpdate", "PrintTensor"})
-_UNSCOPED = "unscoped"
+_SIDE_EFFECTS = ops.SIDE_EFFECTS | {"PrintTensor"}
+_UNSCOPED, _KEPT = "unscoped", "kept"
 
 
 def automatic_mode(graph: Graph, asked: str | None, *, pipelined: bool) -> str | None:
@@ -50,17 +50,20 @@ def mark_recomputation(
         graph.problems += [_mixed_modes(node, mode, pipelined) for node in wishing[:1]]
         return graph
 
-    regions = _regions(graph, ScopeTable(patterns), everywhere=mode is not None and mode == asked)
-    if mode is None:
-        regions = {node: None if graph.loss in node.outputs else regions[node] for node in graph.nodes}
+    regions = _regions(graph, ScopeTable(patterns), everywhere=mode is not None)
     data_nodes = set(graph.data_nodes())
     if mode == "Pipeline":
-        regions.update(dict.fromkeys(_read_on_return(graph, data_nodes)))
-    marks = {
-        node: _mark(regions[node], node in data_nodes, automatic=mode is not None) for node in graph.nodes
-    }
-    unrestorable = _unrestorable(graph, data_nodes) if mode == "Pipeline" else set()
-    graph.nodes = _with_checkpoints(graph, regions, marks, data_nodes, unrestorable)
+        regions = {node: _KEPT if region is None else region for node, region in regions.items()}
+        marks = {node: CHECKPOINT if node.op in ops.SIDE_EFFECTS else None for node in graph.nodes}
+    else:
+        if mode is None:
+            regions = {node: None if graph.loss in node.outputs else regions[node] for node in graph.nodes}
+        marks = {
+            node: _mark(regions[node], node in data_nodes, automatic=mode is not None) for node in regions
+        }
+    graph.nodes = _with_checkpoints(graph, regions, marks, data_nodes, pipelined=pipelined)
+    if mode == "Pipeline":
+        _copy_anchored_inputs(graph)
     return graph
 
 
@@ -101,31 +104,20 @@ def _regions(graph: Graph, table: ScopeTable, *, everywhere: bool) -> dict[Node,
 def _mark(region: Hashable, reads_data: bool, *, automatic: bool) -> int | None:
     if not automatic:
         return None if region is None else RECOMPUTE
-    # What is derived from weights alone is better recomputed than stashed once for each micro-batch.
     return CHECKPOINT if region is None and reads_data else None
 
 
-def _read_on_return(graph: Graph, data_nodes: set[Node]) -> set[Node]:
-    """Nodes with a reader in a later stage of the same IPU. PopART recomputes a node for one stage only."""
-    consumers = graph.consumers()
-    return {
-        node
-        for node in data_nodes
-        for name in node.outputs
-        for reader in consumers[name]
-        if reader.placement.ipu == node.placement.ipu and reader.placement.stage != node.placement.stage
-    }
-
-
-def _unrestorable(graph: Graph, data_nodes: set[Node]) -> set[str]:
-    """PopART restores a stashed tensor in place, which it cannot do for an anchor or in two stages of an IPU."""
-    stages: dict[tuple[str, int], set[int | None]] = defaultdict(set)
-    for node in data_nodes:
-        for name in node.inputs:
-            stages[name, node.placement.ipu].add(node.placement.stage)
-    shared = {name for (name, _), readers in stages.items() if len(readers) > 1}
-    streamed = {port.tensor for port in graph.inputs} | {name for node in data_nodes for name in node.outputs}
-    return (shared | {port.tensor for port in graph.outputs}) & streamed - {""}
+def _copy_anchored_inputs(graph: Graph) -> None:
+    """PopART restores a stashed input in place, which it cannot do for an anchor."""
+    consumers, inputs = graph.consumers(), {port.tensor for port in graph.inputs}
+    for index, port in enumerate(graph.outputs):
+        if port.tensor in inputs and consumers[port.tensor]:
+            reader, copy = consumers[port.tensor][0], f"{port.tensor}@output{index}"
+            graph.types[copy] = graph.types[port.tensor]
+            graph.nodes.append(
+                Node("Identity", (port.tensor,), (copy,), scope=reader.scope, placement=reader.placement)
+            )
+            graph.outputs[index] = replace(port, tensor=copy)
 
 
 def _place(node: Node) -> tuple[int | None, int]:
@@ -137,34 +129,55 @@ def _with_checkpoints(
     regions: Mapping[Node, Hashable],
     marks: Mapping[Node, int | None],
     data_nodes: set[Node],
-    unrestorable: set[str],
+    *,
+    pipelined: bool,
 ) -> list[Node]:
     producers = graph.producers()
     nodes: list[Node] = []
-    copies: dict[tuple[str, int | None, int], str] = {}
+    copies: dict[str, str] = {}
+
+    def is_made_near(name: str, reader: Node) -> bool:
+        return producers.get(name) in data_nodes and _place(producers[name]) == _place(reader)
+
+    def leaves_region(name: str, reader: Node) -> bool:
+        region = regions[producers[name]] if is_made_near(name, reader) else None
+        return region is not None and region != regions[reader]
+
+    def follows_from_stash(name: str, reader: Node) -> bool:
+        """By operators with one input. PopART may drop them all, and leave a stash that only a checkpoint reads."""
+        while is_made_near(name, reader):
+            reader = producers[name]
+            name, *others = [each for each in reader.inputs if each and each not in graph.constants]
+            if others:
+                return False
+            if leaves_region(name, reader) and regions[producers[name]] != _UNSCOPED:
+                break
+        return True
 
     def needs_checkpoint(name: str, reader: Node) -> bool:
-        producer = producers.get(name)
-        if producer in data_nodes and _place(producer) == _place(reader) and regions[producer] is not None:
-            return regions[producer] != regions[reader]
-        return name in unrestorable and regions[reader] is not None
+        if not leaves_region(name, reader):
+            return False
+        # What feeds the first layer, a mask above all, is larger than the stage's inputs from which it follows.
+        return not pipelined or not (
+            regions[producers[name]] == _UNSCOPED or follows_from_stash(name, reader)
+        )
 
     def checkpoint(name: str, reader: Node) -> str:
-        key = (name, *_place(reader))
-        if key not in copies:
-            output = copies[key] = f"{name}@checkpoint{len(copies)}"
+        if name not in copies:
+            output = copies[name] = f"{name}@checkpoint{len(copies)}"
             if name in graph.types:
                 graph.types[output] = graph.types[name]
-            identity = Node("Identity", (name,), (output,), _CHECKPOINT_ATTRIBUTES)
+            identity = Node("Identity", (name,), (output,), {ATTRIBUTE: CHECKPOINT, **KEEP_IDENTITY})
             nodes.append(
                 replace(identity, scope=reader.scope, settings=reader.settings, placement=reader.placement)
             )
-        return copies[key]
+        return copies[name]
 
     for node in graph.nodes:
         inputs = tuple(
             checkpoint(name, node) if needs_checkpoint(name, node) else name for name in node.inputs
         )
-        attrs = node.attrs if marks[node] is None else {**node.attrs, ATTRIBUTE: marks[node]}
+        attrs = {key: value for key, value in node.attrs.items() if key != ATTRIBUTE or not pipelined}
+        attrs = attrs if marks[node] is None else {**attrs, ATTRIBUTE: marks[node]}
         nodes.append(replace(node, inputs=inputs, attrs=attrs))
     return nodes

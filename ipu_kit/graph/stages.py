@@ -1,4 +1,4 @@
-"""Numbers the pipeline stages, places what reads only weights, and checks PopART's rules for both."""
+"""Pipeline stages: numbers them, places what reads only weights, and checks PopART's rules for both."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from ipu_kit.errors import Problem
+from ipu_kit.graph import ops
 from ipu_kit.graph.ir import Graph, Node, Placement
 from ipu_kit.graph.updates import updates
 
@@ -19,7 +20,7 @@ def number_stages(graph: Graph, *, pipelined: bool) -> Graph:
     result = graph.copy()
     data_nodes = list(graph.data_nodes())
     placements = dict(zip(data_nodes, _numbered([node.placement for node in data_nodes], result.problems)))
-    result.nodes = _place_all(result, placements)
+    result.nodes = _place_all(result, placements, pipelined)
     _make_shared_buffers_constant(result)
     if pipelined:
         _end_with_loss(result)
@@ -35,6 +36,28 @@ def stage_ipus(graph: Graph) -> list[int]:
     """The IPU of each stage as PopART runs them: it merges neighbouring stages that share an IPU."""
     stages = sorted({(node.placement.stage or 0, node.placement.ipu) for node in graph.nodes})
     return [ipu for ipu, _ in itertools.groupby(ipu for _, ipu in stages)]
+
+
+def stage_positions(graph: Graph) -> dict[Node, int]:
+    """Each node's stage, as an index into `stage_ipus`."""
+    places = {node: (_stage(node.placement), node.placement.ipu) for node in graph.nodes}
+    runs = itertools.groupby(sorted(set(places.values())), key=lambda place: place[1])
+    numbers = {place: number for number, (_, run) in enumerate(runs) for place in run}
+    return {node: numbers[place] for node, place in places.items()}
+
+
+def start_on_ipu_0(graph: Graph) -> Graph:
+    """The first stage's IPU and IPU 0 trade numbers. PopART puts its random seed in stage 0 and on IPU 0."""
+    first = next(iter(stage_ipus(graph)), 0)
+    traded = {0: first, first: 0}
+    result = graph.copy()
+    result.nodes = [
+        replace(
+            node, placement=replace(node.placement, ipu=traded.get(node.placement.ipu, node.placement.ipu))
+        )
+        for node in graph.nodes
+    ]
+    return result
 
 
 def _numbered(placements: list[Placement], problems: list[Problem]) -> list[Placement]:
@@ -54,10 +77,17 @@ def _numbered(placements: list[Placement], problems: list[Problem]) -> list[Plac
     return [replace(placement, stage=numbers[key]) for placement, key in zip(placements, keys)]
 
 
-def _place_all(graph: Graph, placements: dict[Node, Placement]) -> list[Node]:
+def _place_all(graph: Graph, placements: dict[Node, Placement], pipelined: bool) -> list[Node]:
     """Walk backwards, so that a node that reads only weights or constants can follow its consumers."""
     last = max(placements.values(), key=_stage, default=Placement(stage=0))
     outputs = {port.tensor for port in graph.outputs}
+    unrepeatable = graph.downstream(
+        {
+            *updates(graph),
+            *(name for node in graph.nodes if _runs_once(node) for name in node.outputs if name),
+        }
+    )
+    from_weights = graph.downstream(graph.weights)
     nodes: list[Node] = []
     readers: dict[str, list[int]] = defaultdict(list)
 
@@ -66,24 +96,44 @@ def _place_all(graph: Graph, placements: dict[Node, Placement]) -> list[Node]:
             readers[name].append(len(nodes))
         nodes.append(node)
 
+    def is_repeated(node: Node, home: Placement, other: Placement) -> bool:
+        """Rather than copied or stashed."""
+        results = set(filter(None, node.outputs))
+        if not graph.types.keys() >= results or results & outputs or results & unrepeatable:
+            return False
+        return node.op in _WEIGHT_VIEWS or not results & from_weights or (pipelined and other.ipu == home.ipu)
+
+    def repeat(node: Node, placement: Placement) -> None:
+        twins = {name: f"{name}@stage{placement.stage}ipu{placement.ipu}" for name in node.outputs if name}
+        for name, twin in twins.items():
+            graph.types[twin] = graph.types[name]
+            for index in readers[name]:
+                if nodes[index].placement == placement:
+                    inputs = tuple(twins.get(each, each) for each in nodes[index].inputs)
+                    nodes[index] = replace(nodes[index], inputs=inputs)
+        add(replace(node, outputs=tuple(twins.get(name, "") for name in node.outputs), placement=placement))
+
     for node in reversed(graph.nodes):
         if node in placements:
             add(replace(node, placement=placements[node]))
             continue
         wanted = {nodes[index].placement for name in node.outputs if name for index in readers[name]}
         first, *others = sorted(wanted, key=lambda place: (_stage(place), place.ipu)) or [last]
-        if node.op in _WEIGHT_VIEWS and node.outputs[0] in graph.types and node.outputs[0] not in outputs:
-            for placement in others:
-                view = node.outputs[0]
-                twin = f"{view}@stage{placement.stage}ipu{placement.ipu}"
-                graph.types[twin] = graph.types[view]
-                for index in readers[view]:
-                    if nodes[index].placement == placement:
-                        inputs = tuple(twin if name == view else name for name in nodes[index].inputs)
-                        nodes[index] = replace(nodes[index], inputs=inputs)
-                add(replace(node, outputs=(twin,), placement=placement))
+        for placement in others:
+            if is_repeated(node, first, placement):
+                repeat(node, placement)
         add(replace(node, placement=first))
     return nodes[::-1]
+
+
+def _runs_once(node: Node) -> bool:
+    """A custom operator may be random or have a side effect, for all that we know."""
+    is_known = node.op in ops.CLASSIFIED and node.op != "PrintTensor"
+    return not is_known or node.op in ops.RANDOM | ops.SIDE_EFFECTS or _updates_statistics(node)
+
+
+def _updates_statistics(node: Node) -> bool:
+    return node.op == "BatchNormalization" and len(node.outputs) > 1
 
 
 def _stage(placement: Placement) -> int:
@@ -91,7 +141,7 @@ def _stage(placement: Placement) -> int:
 
 
 def _make_shared_buffers_constant(graph: Graph) -> None:
-    """PopART keeps a variable on one IPU, but copies a constant to every IPU that reads it."""
+    """PopART keeps a variable on one IPU, but every IPU can have a constant."""
     consumers, written = graph.consumers(), updates(graph)
     for name, entry in graph.state.items():
         readers = consumers[name]
@@ -102,8 +152,7 @@ def _make_shared_buffers_constant(graph: Graph) -> None:
         ):
             continue
         value = graph.weights[name].value
-        updated = any(node.op == "BatchNormalization" and len(node.outputs) > 1 for node in readers)
-        updated |= name in written
+        updated = name in written or any(map(_updates_statistics, readers))
         if value is not None and not updated:
             del graph.weights[name]
             graph.constants[name] = value.astype(graph.types[name].dtype)

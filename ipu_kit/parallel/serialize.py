@@ -1,4 +1,4 @@
-"""The pass behind the `serialize` setting: matmuls and embeddings that run in parts, one after another."""
+"""Serialisation, the pass behind the `serialize` setting: matmuls and embeddings that run in parts, in turn."""
 
 from __future__ import annotations
 
@@ -6,12 +6,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ipu_kit.errors import Problem
+from ipu_kit.graph.emitter import Emitter
 from ipu_kit.graph.ir import Graph, Node
 from ipu_kit.graph.relayout import state_name, unused_settings, weight_behind
 from ipu_kit.parallel.mesh import Mesh
 from ipu_kit.parallel.propagation import propagate
 from ipu_kit.parallel.splitting import split_graph
 from ipu_kit.parallel.spmd import WHOLE
+
+_MODE = "__serialize_matmul_mode"
 
 
 def serialize_ops(graph: Graph) -> Graph:
@@ -31,7 +34,32 @@ def serialize_ops(graph: Graph) -> Graph:
         mesh = Mesh((count,), on_one_ipu=True)
         pins = {table: (0 if n == count else WHOLE, WHOLE) for table, n in tables.items() if n >= count}
         result = split_graph(result, mesh, propagate(result, mesh, pins, pipelined=False))
-    return result
+    return _in_popart_s_form(result)
+
+
+def _in_popart_s_form(graph: Graph) -> Graph:
+    """Give each serialised matmul the operands that PopART's transform needs."""
+    emitter, producers = Emitter(graph), graph.producers()
+    for node in graph.nodes:
+        if _MODE not in node.attrs:
+            emitter.keep(node)
+            continue
+        left, right = node.inputs[:2]
+        emitter.at(node)
+        found = weight_behind(graph, producers, right)
+        if graph.training and found and graph.weights[found[0]].trainable:
+            # Where only views lie between the two, PopART updates the weight slice by slice, with optimizer state
+            # of other names and shapes. Concat's gradient is a view that it does not look through.
+            right = emitter.op("Concat", [right], axis=0, __exclude_patterns=["OpToIdentity"])
+        shape = graph.types[left].shape
+        if found and len(shape) not in (2, 3):
+            rows = emitter.reshape(left, [-1, shape[-1]])
+            product = emitter.op(node.op, [rows, right], **node.attrs)
+            target = emitter.constant(graph.types[node.outputs[0]].shape, "int64")
+            emitter.op("Reshape", [product, target], outputs=node.outputs)
+        else:
+            emitter.keep(replace(node, inputs=(left, right, *node.inputs[2:])))
+    return emitter.graph
 
 
 def _table_of(graph: Graph, producers: Mapping[str, Node], node: Node) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass
 
 from ipu_kit.graph import memory_proportion
@@ -10,6 +9,7 @@ from ipu_kit.graph.gradients import tensors_with_gradients
 from ipu_kit.graph.ir import Graph, Node
 from ipu_kit.graph.ops import MAYBE_VIEWS, PRODUCTS, VIEWS
 from ipu_kit.graph.recompute import automatic_mode, recomputes_unmarked
+from ipu_kit.graph.stages import stage_positions
 from ipu_kit.plan.activations import Backward
 from ipu_kit.plan.buffers import Buffers
 from ipu_kit.plan.hardware import DEFAULT_MEMORY_PROPORTION, FP32_SLOWDOWN, MB
@@ -39,7 +39,7 @@ class Survey:
 
 def survey(graph: Graph, setup: Setup) -> Survey:
     loads = {node: Load() for node in graph.nodes}
-    positions = _positions(graph)
+    positions = stage_positions(graph)
     mode = automatic_mode(graph, setup.strategy.auto_recomputation, pipelined=setup.pipelined)
     replayed = replayed_nodes(graph, mode, pipelined=setup.pipelined) if setup.training else set()
     buffers = Buffers(graph, setup.row_share, replayed)
@@ -66,13 +66,6 @@ def survey(graph: Graph, setup: Setup) -> Survey:
     add_variables(graph, setup, loads)
     keepers = {name: node for (name, _), node in backward.keepers.items()}
     return Survey(graph, loads, buffers, positions, with_gradient, keepers)
-
-
-def _positions(graph: Graph) -> dict[Node, int]:
-    places = {node: (node.placement.stage or 0, node.placement.ipu) for node in graph.nodes}
-    runs = itertools.groupby(sorted(set(places.values())), key=lambda place: place[1])
-    numbers = {place: number for number, (_, run) in enumerate(runs) for place in run}
-    return {node: numbers[place] for node, place in places.items()}
 
 
 def _add_work(graph: Graph, node: Node, load: Load, later_passes: int) -> None:

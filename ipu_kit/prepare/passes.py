@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from ipu_kit.graph import ops
 from ipu_kit.graph.gradients import guard_gradients
 from ipu_kit.graph.ir import Graph
 from ipu_kit.graph.memory_proportion import set_memory_proportions
@@ -11,8 +12,9 @@ from ipu_kit.graph.placement import assign_ipus
 from ipu_kit.graph.precision import LARGEST_HALF, set_precision
 from ipu_kit.graph.recompute import mark_recomputation
 from ipu_kit.graph.scope_settings import LOSS_SCOPE, resolve_settings
-from ipu_kit.graph.stages import number_stages
+from ipu_kit.graph.stages import number_stages, start_on_ipu_0
 from ipu_kit.graph.streams import oversized_streams
+from ipu_kit.graph.transfers import constants_per_ipu, relay_through_stages
 from ipu_kit.graph.updates import keep_totals_in_fp32, settle_updates
 from ipu_kit.parallel.partition import partition
 from ipu_kit.parallel.serialize import serialize_ops
@@ -27,7 +29,11 @@ def run_passes(strategy: IpuStrategy, lowered: Graph) -> Graph:
     graph = transform(
         strategy, place(strategy, lowered), strategy.enable_pipelining, typed=not lowered.problems
     )
-    graph = annotate(strategy, graph)
+    if strategy.enable_pipelining and not graph.problems:
+        graph = relay_through_stages(graph)
+    graph = constants_per_ipu(annotate(strategy, graph))
+    if strategy.enable_pipelining and _needs_seed(strategy, graph):
+        graph = start_on_ipu_0(graph)
     graph.problems += oversized_streams(graph)
     return graph
 
@@ -55,6 +61,10 @@ def annotate(strategy: IpuStrategy, graph: Graph) -> Graph:
         graph, strategy.scopes, strategy.auto_recomputation, pipelined=strategy.enable_pipelining
     )
     return set_memory_proportions(graph, strategy.available_memory_proportion)
+
+
+def _needs_seed(strategy: IpuStrategy, graph: Graph) -> bool:
+    return strategy.enable_stochastic_rounding or any(node.op in ops.RANDOM for node in graph.nodes)
 
 
 def effective_scopes(strategy: IpuStrategy) -> dict[str, Any]:

@@ -46,8 +46,8 @@ def test_a_pipeline_gets_the_automatic_mode_and_checkpoints_only():
         assert mode(session) == "Pipeline"
         assert not marked(session, RECOMPUTE)
         kept = marked(session, CHECKPOINT)
-    assert {("embed", "MatMul"), ("blocks/1/0", "Identity"), ("head", "MatMul")} <= kept
-    assert {op for scope, op in kept if scope.startswith("blocks")} == {"Identity"}
+    # PopART refuses a checkpoint that no recomputed node reads. The input of block 2 is its stage's, and so stashed.
+    assert kept == {("blocks/1/0", "Identity"), ("head", "Identity")}
 
 
 def test_inference_ignores_it():
