@@ -28,7 +28,11 @@ def automatic_mode(graph: Graph, asked: str | None, *, pipelined: bool) -> str |
         return None
     if asked not in (None, "NoRecompute"):
         return asked
-    return "Pipeline" if pipelined and any(node.settings.get("recompute") for node in graph.nodes) else None
+    return "Pipeline" if pipelined and any(map(_wishes_recomputation, graph.nodes)) else None
+
+
+def _wishes_recomputation(node: Node) -> bool:
+    return bool(node.settings.get("recompute", node.attrs.get(ATTRIBUTE) == RECOMPUTE))
 
 
 def recomputes_unmarked(mode: str | None, *, pipelined: bool) -> bool:

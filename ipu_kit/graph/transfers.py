@@ -32,7 +32,7 @@ def constants_per_ipu(graph: Graph) -> Graph:
     return result
 
 
-def relay_through_stages(graph: Graph) -> Graph:
+def relay_through_stages(graph: Graph, *, recomputed: bool) -> Graph:
     """Hand a tensor from stage to stage by Identity nodes, where PopART's own way would fail.
 
     What a later stage of the same IPU reads, PopART stashes instead, and it cannot recompute from such a tensor in
@@ -43,7 +43,7 @@ def relay_through_stages(graph: Graph) -> Graph:
     result = graph.copy()
     relays: dict[int, list[Node]] = defaultdict(list)
     arrivals: dict[tuple[str, int], str] = {}
-    for name, (first, last) in _spans_to_relay(graph, positions).items():
+    for name, (first, last) in _spans_to_relay(graph, positions, recomputed).items():
         carried = name
         for position in range(first + 1, last):
             relayed = arrivals[name, position + 1] = f"{name}@relay{position}"
@@ -62,7 +62,7 @@ def relay_through_stages(graph: Graph) -> Graph:
     return result
 
 
-def _spans_to_relay(graph: Graph, positions: dict[Node, int]) -> dict[str, tuple[int, int]]:
+def _spans_to_relay(graph: Graph, positions: dict[Node, int], recomputed: bool) -> dict[str, tuple[int, int]]:
     """The first and the last stage of each tensor that needs relays."""
     ipus = {position: node.placement.ipu for node, position in positions.items()}
     with_gradient = tensors_with_gradients(graph) if graph.training else set()
@@ -75,6 +75,6 @@ def _spans_to_relay(graph: Graph, positions: dict[Node, int]) -> dict[str, tuple
     return {
         name: (min(stages), max(stages))
         for name, stages in visits.items()
-        if len({ipus[stage] for stage in stages}) < len(stages)
+        if (recomputed and len({ipus[stage] for stage in stages}) < len(stages))
         or (name in with_gradient and not differentiated.issuperset(range(min(stages) + 1, max(stages))))
     }

@@ -10,7 +10,7 @@ from ipu_kit.graph.ir import Graph
 from ipu_kit.graph.memory_proportion import set_memory_proportions
 from ipu_kit.graph.placement import assign_ipus
 from ipu_kit.graph.precision import LARGEST_HALF, set_precision
-from ipu_kit.graph.recompute import mark_recomputation
+from ipu_kit.graph.recompute import automatic_mode, mark_recomputation
 from ipu_kit.graph.scope_settings import LOSS_SCOPE, resolve_settings
 from ipu_kit.graph.stages import number_stages, start_on_ipu_0
 from ipu_kit.graph.streams import oversized_streams
@@ -30,7 +30,8 @@ def run_passes(strategy: IpuStrategy, lowered: Graph) -> Graph:
         strategy, place(strategy, lowered), strategy.enable_pipelining, typed=not lowered.problems
     )
     if strategy.enable_pipelining and not graph.problems:
-        graph = relay_through_stages(graph)
+        mode = automatic_mode(graph, strategy.auto_recomputation, pipelined=True)
+        graph = relay_through_stages(graph, recomputed=mode is not None)
     graph = constants_per_ipu(annotate(strategy, graph))
     if strategy.enable_pipelining and _needs_seed(strategy, graph):
         graph = start_on_ipu_0(graph)
