@@ -81,12 +81,8 @@ def _place_all(graph: Graph, placements: dict[Node, Placement], pipelined: bool)
     """Walk backwards, so that a node that reads only weights or constants can follow its consumers."""
     last = max(placements.values(), key=_stage, default=Placement(stage=0))
     outputs = {port.tensor for port in graph.outputs}
-    unrepeatable = graph.downstream(
-        {
-            *updates(graph),
-            *(name for node in graph.nodes if _runs_once(node) for name in node.outputs if name),
-        }
-    )
+    made_once = [name for node in graph.nodes if _runs_once(node) for name in node.outputs if name]
+    unrepeatable = graph.downstream([*updates(graph), *made_once])
     from_weights = graph.downstream(graph.weights)
     nodes: list[Node] = []
     readers: dict[str, list[int]] = defaultdict(list)
