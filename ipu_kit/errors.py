@@ -66,6 +66,8 @@ class MachineFault(DeviceError):
 class CheckpointError(IpuKitError):
     """Saved state cannot be written or read, or does not fit the model."""
 
+    damaged = False  # True if its bytes are wrong; not if it is merely newer, or out of reach
+
 
 class IpuKitWarning(UserWarning):
     """Something that works, but not quite as asked: a fall-back, or a rule that differs on PopART."""

@@ -1,8 +1,8 @@
-"""Replaces several files of a folder as one, with nothing but renames, so that it works on NFS too.
+"""Atomic writes and checksums. Nothing but renames is used, so that it works on NFS too.
 
-The files are written to a staging folder, and one rename commits them. For a new folder, that rename makes
-it. In an existing one it makes `.ipu-kit-commit`, whose files then move up one by one. Readers go through
-`current_file`, and the next writer finishes an interrupted move.
+Files are written to a staging folder, and one rename commits them. For a new folder, that rename makes it.
+In an existing one it makes `.ipu-kit-commit`, whose files then move up one by one. Readers go through
+`current_file` or call `finish_commit`, and the next writer finishes an interrupted move.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import hashlib
+import json
 import os
 import re
 import shutil
@@ -17,8 +18,9 @@ import socket
 import time
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 _COMMIT = ".ipu-kit-commit"
 _STAGING = re.compile(r"\.ipu-kit-partial-(?P<host>[0-9a-f]{8})-(?P<pid>\d{1,9})-[0-9a-f]{32}")
@@ -34,38 +36,63 @@ def current_file(folder: Path, name: str) -> Path:
     return pending if pending.exists() else folder / name
 
 
+def has_user_files(folder: Path) -> bool:
+    """Whether the folder holds anything but what killed writers left."""
+    return folder.is_dir() and not all(_STAGING.fullmatch(name) for name in os.listdir(folder))
+
+
+@contextlib.contextmanager
+def replace_file(path: Path) -> Iterator[Path]:
+    """Yield a path to write to. If the block ends well, that file replaces `path`, durably."""
+    with _staging(path.parent) as staging:
+        yield staging / path.name
+        _sync(staging / path.name)
+        os.replace(staging / path.name, path)
+        _sync(path.parent)
+
+
 @contextlib.contextmanager
 def replacing_files(folder: Path) -> Iterator[Path]:
     """Yield an empty folder. If the block ends well, its files all replace those of `folder`, durably."""
     is_new = not folder.exists()
     home = folder.parent if is_new else folder
-    home.mkdir(parents=True, exist_ok=True)
-    _finish_commit(folder)
-    for place in {home, folder.parent}:
-        _remove_leftovers(place)
-    staging = home / _staging_name()
-    _in_use.add(staging.name)
-    try:
-        staging.mkdir()
+    finish_commit(folder)
+    if not is_new:
+        _remove_leftovers(folder.parent)
+    with _staging(home) as staging:
         yield staging
         for path in [*staging.iterdir(), staging]:
             _sync(path)
         os.rename(staging, folder if is_new else folder / _COMMIT)
         _sync(home)
-        _finish_commit(folder)
+        finish_commit(folder)
+
+
+def finish_commit(folder: Path) -> None:
+    """Move committed files into place. A reader may do so beside the writer, so each may find the work done."""
+    commit = folder / _COMMIT
+    if not os.path.isdir(commit):
+        return
+    with contextlib.suppress(FileNotFoundError):
+        for path in list(commit.iterdir()):
+            with contextlib.suppress(FileNotFoundError):
+                os.replace(path, folder / path.name)
+        _sync(folder)
+        commit.rmdir()
+
+
+@contextlib.contextmanager
+def _staging(home: Path) -> Iterator[Path]:
+    home.mkdir(parents=True, exist_ok=True)
+    _remove_leftovers(home)
+    staging = home / _staging_name()
+    _in_use.add(staging.name)
+    try:
+        staging.mkdir()
+        yield staging
     finally:
         shutil.rmtree(staging, ignore_errors=True)
         _in_use.discard(staging.name)
-
-
-def _finish_commit(folder: Path) -> None:
-    commit = folder / _COMMIT
-    if not commit.is_dir():
-        return
-    for path in list(commit.iterdir()):
-        os.replace(path, folder / path.name)
-    _sync(folder)
-    commit.rmdir()
 
 
 def _host() -> str:
@@ -124,3 +151,9 @@ def file_checksum(path: Path) -> str:
         while block := file.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
+
+
+def index_checksum(index: Mapping[str, Any], name: str) -> str:
+    """Of a JSON file `name` that lists its own among its "checksums": over the other values, not the text."""
+    others = {key: checksum for key, checksum in index["checksums"].items() if key != name}
+    return hashlib.sha256(json.dumps({**index, "checksums": others}, sort_keys=True).encode()).hexdigest()

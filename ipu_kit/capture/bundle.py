@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,13 +17,16 @@ from google.protobuf.message import DecodeError
 from safetensors import SafetensorError
 
 from ipu_kit.capture.example import Example
-from ipu_kit.errors import ModelError, near_matches
+from ipu_kit.errors import ModelError, near_matches, warn
+from ipu_kit.files import current_file, file_checksum, index_checksum, replacing_files
 from ipu_kit.graph import archive
 from ipu_kit.graph.ir import Graph
 from ipu_kit.graph.prune import prune
+from ipu_kit.optim.state import listing
 
 FORMAT_VERSION = 1
 INDEX, WEIGHTS = "bundle.json", "weights.safetensors"
+USUAL_FILES = (INDEX, WEIGHTS, "training.onnx", "inference.onnx", "job.yaml", "train.npz", "eval.npz")
 
 
 class Bundle:
@@ -34,17 +37,9 @@ class Bundle:
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         self.directory = Path(directory)
-        if not (self.directory / INDEX).is_file():
-            raise ModelError(
-                f"{self.directory} is not a bundle: it has no {INDEX}. `ipu-kit export` writes one."
-            )
-        with self._reading():
-            index = json.loads((self.directory / INDEX).read_text(encoding="utf-8"))
-            if index["format_version"] > FORMAT_VERSION:
-                raise ModelError(
-                    f"The bundle {self.directory} has format_version {index['format_version']}, and this ipu_kit "
-                    f"reads up to {FORMAT_VERSION}. Upgrade ipu_kit."
-                )
+        with _reading(self.directory):
+            index = _read_index(self.directory)
+            self._checksums: dict[str, str] | None = index.get("checksums")
             self._notes: dict[str, Any] = index["graphs"]
             first = self._notes.get("training") or self._notes["inference"]
             # A named loss is added at the build, so its target is not among these. A traced loss's is.
@@ -59,44 +54,103 @@ class Bundle:
             raise ModelError(
                 f"The bundle {self.directory} has no graph for training. Export a job with an optimizer."
             )
-        with self._reading():
-            model = onnx.load(str(self.directory / f"{mode}.onnx"), load_external_data=False)
+        with _reading(self.directory):
+            model = onnx.load(self._verified(f"{mode}.onnx"), load_external_data=False)
             return archive.unpack(
-                model, self._notes[mode], safetensors.numpy.load_file(str(self.directory / WEIGHTS))
+                model, self._notes[mode], safetensors.numpy.load_file(self._verified(WEIGHTS))
             )
 
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (
-            OSError,
-            ValueError,
-            LookupError,
-            TypeError,
-            StopIteration,
-            DecodeError,
-            SafetensorError,
-        ) as error:
-            raise ModelError(
-                f"The bundle {self.directory} is damaged ({type(error).__name__}: {error}). Copy or export it again."
-            ) from error
+    def _verified(self, name: str) -> str:
+        path = current_file(self.directory, name)
+        if self._checksums is not None and file_checksum(path) != self._checksums[name]:
+            raise _damaged(self.directory, f"{name} is truncated or altered: its checksum differs")
+        return str(path)
 
 
-def write_bundle(directory: Path, graphs: list[Graph]) -> None:
-    """The index goes last, so that an interrupted export is not taken for a bundle."""
-    notes = {}
+def file_names(directory: Path) -> list[str]:
+    """The files that the export wrote, as far as a damaged or older index lets that be known."""
+    with suppress(ModelError, KeyError), _reading(directory):
+        return [os.path.basename(name) for name in _read_index(directory)["checksums"]]
+    return list(USUAL_FILES)
+
+
+def warn_if_changed(path: Path) -> None:
+    """For a job file, data or a library that a bundle carries. Unlike its graphs, a user may edit these."""
+    checksum = None
+    with suppress(ModelError), _reading(path.parent):
+        checksum = _read_index(path.parent).get("checksums", {}).get(path.name)
+    if checksum is not None and file_checksum(path) != checksum:
+        warn(
+            f"{path} has changed since its bundle was exported. Unless you edited it, copy the bundle again."
+        )
+
+
+def _read_index(directory: Path) -> dict[str, Any]:
+    path = current_file(directory, INDEX)
+    if not path.is_file():
+        raise ModelError(f"{directory} is not a bundle: it has no {INDEX}. `ipu-kit export` writes one.")
+    index = json.loads(path.read_bytes())
+    if index["format_version"] > FORMAT_VERSION:
+        raise ModelError(
+            f"The bundle {directory} has format_version {index['format_version']}, and this ipu_kit "
+            f"reads up to {FORMAT_VERSION}. Upgrade ipu_kit."
+        )
+    has_checksums = index.keys() != {"format_version", "graphs"}
+    if has_checksums and index["checksums"][INDEX] != index_checksum(index, INDEX):
+        raise _damaged(directory, f"{INDEX} is altered: its checksum differs")
+    return index
+
+
+@contextmanager
+def _reading(directory: Path) -> Iterator[None]:
     try:
-        directory.mkdir(parents=True, exist_ok=True)
-        (directory / INDEX).unlink(missing_ok=True)
-        safetensors.numpy.save_file(_state_values(graphs[0]), str(directory / WEIGHTS))
-        for graph in graphs:
-            mode = _mode(graph.training)
-            model, notes[mode] = archive.pack(graph)
-            (directory / f"{mode}.onnx").write_bytes(model.SerializeToString())
-        index = json.dumps({"format_version": FORMAT_VERSION, "graphs": notes})
-        (directory / INDEX).write_text(index, encoding="utf-8")
-        (directory / WEIGHTS).chmod((directory / INDEX).stat().st_mode)  # safetensors may ignore the umask.
+        yield
+    except (
+        FileNotFoundError,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        StopIteration,
+        DecodeError,
+        SafetensorError,
+    ) as error:
+        raise _damaged(directory, f"{type(error).__name__}: {error}") from error
+    except OSError as error:
+        raise ModelError(f"Cannot read the bundle {directory}: {error}") from error
+
+
+def _damaged(directory: Path, reason: str) -> ModelError:
+    return ModelError(f"The bundle {directory} is damaged ({reason}). Copy or export it again.")
+
+
+def write_bundle(
+    directory: Path, graphs: list[Graph], add_files: Callable[[Path], None] | None = None
+) -> None:
+    """Whenever this is interrupted, `directory` holds the old bundle or the new one.
+
+    `add_files` puts more files into the folder that it is given, and they become part of the bundle.
+    """
+    try:
+        with replacing_files(directory) as staging:
+            safetensors.numpy.save_file(_state_values(graphs[0]), str(staging / WEIGHTS))
+            notes = {}
+            for graph in graphs:
+                mode = _mode(graph.training)
+                model, notes[mode] = archive.pack(graph)
+                (staging / f"{mode}.onnx").write_bytes(model.SerializeToString())
+            if add_files:
+                add_files(staging)
+            checksums = {path.name: file_checksum(path) for path in sorted(staging.iterdir())}
+            # Through JSON first, so that the checksum is of the values that a reader will see.
+            index = json.loads(
+                json.dumps({"format_version": FORMAT_VERSION, "graphs": notes, "checksums": checksums})
+            )
+            index["checksums"][INDEX] = index_checksum(index, INDEX)
+            (staging / INDEX).write_text(json.dumps(index), encoding="utf-8")
+            (staging / WEIGHTS).chmod((staging / INDEX).stat().st_mode)  # safetensors may ignore the umask.
+        if "training" not in notes:
+            (directory / "training.onnx").unlink(missing_ok=True)
     except (OSError, SafetensorError) as error:
         raise ModelError(f"Cannot write the bundle {directory}: {error}") from error
 
@@ -108,7 +162,10 @@ def _mode(training: bool) -> str:
 def _state_values(graph: Graph) -> dict[str, np.ndarray]:
     if any(entry.value is None for entry in graph.state.values()):
         raise ModelError("The model is on the meta device, so it has no weights to export. Load them first.")
-    return {name: np.asarray(entry.value, order="C") for name, entry in graph.state.items()}
+    values = {name: np.asarray(entry.value, order="C") for name, entry in graph.state.items()}
+    if broken := [name for name, value in values.items() if np.isnan(value).any()]:
+        warn(f"The weights {listing(map(repr, broken))} hold NaN, and the bundle will too.")
+    return values
 
 
 def fit_to_example(graph: Graph, example: Example | None, micro_batch_size: int | None) -> Graph:

@@ -28,11 +28,11 @@ _EXISTING = click.Path(exists=True, path_type=Path)
 )
 def command(job: Job, checkpoint: Path | None, rows: Path | None, output: Path | None) -> Report:
     """Run the model over rows of data and save its outputs."""
-    from ipu_kit.job.inference import infer
+    from ipu_kit.job.inference import infer, own_weights
     from ipu_kit.job.metrics import describe_metrics
 
     result = infer(job, checkpoint=checkpoint, rows=rows, output=output)
-    weights = result["checkpoint"] or "the model's initial weights"
+    weights = result["checkpoint"] or own_weights(job)
     lines = [f"Ran {result['rows']:,} rows on {result['device']} with {weights}"]
     if "eval" in result:
         lines.append(f"Evaluation: {describe_metrics(result['eval'])}")

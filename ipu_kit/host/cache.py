@@ -21,7 +21,7 @@ from typing import Any, Callable
 from filelock import FileLock, Timeout
 
 from ipu_kit.errors import ConfigError
-from ipu_kit.files import file_checksum
+from ipu_kit.files import file_checksum, replace_file
 
 FORMAT_VERSION = 1
 _MANIFEST = "entry.json"
@@ -68,9 +68,7 @@ class CacheSlot:
                 self.path.mkdir()
         except OSError as error:
             lock.release()
-            raise ConfigError(
-                f"cache_path {self.path.parent} cannot be written: {error.strerror}."
-            ) from error
+            status = self._read_only_hit(error)
         try:
             yield status
         finally:
@@ -84,10 +82,23 @@ class CacheSlot:
         new = {file.name: file_checksum(file) for file in self.path.glob("*.popef") if file.name not in known}
         if new:
             manifest = {"format_version": FORMAT_VERSION, "summary": self._summary, "key": self._key}
-            draft = self.path / f"{_MANIFEST}.draft"
-            draft.write_text(json.dumps({**manifest, "files": {**known, **new}}, indent=1), encoding="utf-8")
-            draft.replace(self.path / _MANIFEST)
+            with replace_file(self.path / _MANIFEST) as draft:
+                draft.write_text(
+                    json.dumps({**manifest, "files": {**known, **new}}, indent=1), encoding="utf-8"
+                )
         return bool(new)
+
+    def _read_only_hit(self, error: OSError) -> CacheStatus:
+        """A finished entry needs no lock to be read. A miss is an error, since its compile would be lost."""
+        miss = ""
+        with suppress(OSError):
+            status = self._status()
+            if status.hit:
+                return status
+            miss = f", and it has no executable for this build ({status.reason})"
+        raise ConfigError(
+            f"cache_path {self.path.parent} cannot be written: {error.strerror}{miss}. Name another folder."
+        ) from error
 
     def _status(self) -> CacheStatus:
         manifest = _read_manifest(self.path)

@@ -6,26 +6,27 @@ import logging
 import os
 import shutil
 from collections.abc import Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from ipu_kit.capture.bundle import INDEX, Bundle
+from ipu_kit.capture.bundle import INDEX, USUAL_FILES
 from ipu_kit.config.yaml import dump_yaml
-from ipu_kit.errors import CheckpointError, ConfigError, IpuKitError
+from ipu_kit.errors import CheckpointError, ConfigError
+from ipu_kit.files import current_file, has_user_files
 from ipu_kit.job import settings
-from ipu_kit.job.data.sources import write_arrays
-from ipu_kit.job.data.splits import Batch, Rows, Split
+from ipu_kit.job.data.array_files import ArrayWriter
+from ipu_kit.job.data.splits import Rows, Split
 from ipu_kit.job.folder import RunFolder, find_checkpoint
+from ipu_kit.job.inputs import refuse_overwriting
 from ipu_kit.job.schema import Job
 from ipu_kit.job.workload import Build, Workload
 from ipu_kit.prepare.export import export_bundle
 from ipu_kit.session.checkpoint import read_checkpoint
 
 _log = logging.getLogger(__name__)
-_ROWS_PER_READ = 256
 _ROWS_COMPARED = 16
 
 
@@ -39,27 +40,34 @@ def export(
         checkpoint = find_checkpoint(checkpoint)
         _load_weights(workload.model, checkpoint)
     elif RunFolder(job.output_dir).checkpoints():
+        weights = "the bundle's own" if job.model.bundle else "the initial"
         _log.warning(
-            "exporting the initial weights; for the trained ones add --checkpoint %s", job.output_dir
+            "exporting %s weights; for the trained ones add --checkpoint %s", weights, job.output_dir
         )
     builds = workload.builds()
     main = builds.get("train") or builds["eval"]
     inference = workload.inference()
     if main.arguments["loss"] is not None and inference.arguments["loss"] is None:
         inference = workload.inference(main.split)  # The graph is to take labels, and data.eval has none.
+    names = [*USUAL_FILES, *map(os.path.basename, _libraries(main.strategy.custom_ops))]
+    refuse_overwriting(job, "--output", [directory / name for name in names], also=[checkpoint])
+
+    def add_files(folder: Path, inputs: list[str]) -> None:
+        keys = _write_data(builds, inputs, folder) if job.data.may_have("train") or job.data.eval else {}
+        (folder / "job.yaml").write_text(dump_yaml(_bundled_job(workload, keys, folder)), encoding="utf-8")
+
     export_bundle(
         main.strategy,
         directory=directory,
         eval_strategy=inference.strategy,
         eval_inputs=inference.arguments["inputs"],
+        add_files=add_files,
         **main.arguments,
     )
-    try:
-        keys = _write_data(builds, directory) if job.data.may_have("train") or job.data.eval else {}
-        text = dump_yaml(_bundled_job(workload, keys, directory))
-        (directory / "job.yaml").write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise IpuKitError(f"Cannot write the bundle {directory}: {error}.") from error
+    if RunFolder(old_run := directory / "runs" / "job").checkpoints():
+        _log.warning(
+            "%s is a run of the old bundle, and `infer` takes its weights until you move it", old_run
+        )
     return {
         "bundle": str(directory),
         "job": str(directory / "job.yaml"),
@@ -68,10 +76,10 @@ def export(
 
 
 def _check_folder(directory: Path, overwrite: bool) -> None:
-    if (directory / INDEX).is_file():
+    if current_file(directory, INDEX).is_file():
         if not overwrite:
             raise ConfigError(f"{directory} already holds a bundle. Replace it with --overwrite.")
-    elif directory.is_dir() and any(directory.iterdir()):
+    elif has_user_files(directory):
         raise ConfigError(f"{directory} holds files and is no bundle. Name a new or empty folder.")
 
 
@@ -86,9 +94,8 @@ def _load_weights(model: Any, checkpoint: Path) -> None:
         raise CheckpointError(f"The checkpoint {checkpoint} does not fit the model. {error}") from None
 
 
-def _write_data(builds: Mapping[str, Build], directory: Path) -> dict[str, Any]:
+def _write_data(builds: Mapping[str, Build], inputs: list[str], directory: Path) -> dict[str, Any]:
     """Save each split under the names of the bundle's inputs. Returns the job's keys that say so."""
-    inputs = Bundle(directory).input_names
     keys: dict[str, Any] = {"data": {}}
     for name, build in builds.items():
         binding = build.binding
@@ -96,22 +103,24 @@ def _write_data(builds: Mapping[str, Build], directory: Path) -> dict[str, Any]:
         if binding.labels is not None:
             own_name = binding.labels if binding.by_name else "labels"
             new_names[binding.labels] = keys.setdefault("target", new_names.get(binding.labels, own_name))
-        arrays = {new_names.get(old, old): array for old, array in _all_rows(build.split).items()}
-        write_arrays(directory / f"{name}.npz", arrays)
+        _write_rows(build.split, directory / f"{name}.npz", new_names)
         keys["data"][name] = f"{name}.npz"
     return keys
 
 
-def _all_rows(split: Split) -> Batch:
+def _write_rows(split: Split, path: Path, new_names: Mapping[str, str]) -> None:
     some = Rows.between(0, min(split.rows, _ROWS_COMPARED))
     first, second = split.take(some), split.take(Rows(some.indices, some.epochs + 1))
     if any(first[name].tobytes() != second[name].tobytes() for name in first):
         _log.warning("%s draws random samples, and the bundle holds just one draw of each", split.key)
-    starts = range(0, split.rows, _ROWS_PER_READ)
-    parts = list(
-        split.batches(Rows.between(start, min(start + _ROWS_PER_READ, split.rows)) for start in starts)
-    )
-    return {name: np.concatenate([part[name] for part in parts]) for name in first}
+    with ArrayWriter(split.rows, path.parent) as writer, closing(split.batches(split.blocks())) as batches:
+        for batch in batches:
+            writer.append(batch, len(next(iter(batch.values()))))
+        writer.save(path, {name: new_names.get(name, name) for name in first})
+
+
+def _libraries(custom_ops: Mapping[str, Any]) -> list[str]:
+    return [op["library"] for op in custom_ops.values() if op["library"]]
 
 
 def _bundled_job(workload: Workload, keys: Mapping[str, Any], directory: Path) -> dict[str, Any]:

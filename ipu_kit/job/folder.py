@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ipu_kit.errors import CheckpointError, ConfigError
+from ipu_kit.files import replace_file
 
 METRICS, EVALUATIONS, PREDICTIONS = "metrics.jsonl", "eval.jsonl", "predictions.npz"
 
@@ -75,11 +76,21 @@ class RunFolder:
 
     def checkpoints(self) -> dict[int, Path]:
         """By step, oldest first."""
-        names = ((_CHECKPOINT_NAME.fullmatch(path.name), path) for path in self._checkpoints.glob("step-*"))
-        return dict(sorted((int(match[1]), path) for match, path in names if match))
+        try:
+            names = os.listdir(self._checkpoints)
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        except OSError as error:  # Taking this for an empty folder would start the run again.
+            raise CheckpointError(f"Cannot read {self._checkpoints}: {error.strerror}.") from error
+        matches = filter(None, map(_CHECKPOINT_NAME.fullmatch, names))
+        return dict(sorted((int(match[1]), self._checkpoints / match[0]) for match in matches))
+
+    def replaced_files(self, overwrite: bool) -> list[Path]:
+        """What training replaces or deletes, besides its checkpoints and its own resolved job."""
+        return [self.path / name for name in (METRICS, EVALUATIONS, *([PREDICTIONS] if overwrite else []))]
 
     def newest_whole_checkpoint(self) -> Saved | None:
-        """None if there is no checkpoint at all."""
+        """None if there is no checkpoint at all. Only damage is passed over: the rest can be mended."""
         from ipu_kit.session.checkpoint import verify_checkpoint
 
         paths = list(self.checkpoints().values())
@@ -87,6 +98,8 @@ class RunFolder:
             try:
                 return Saved(path, verify_checkpoint(path))
             except CheckpointError as error:
+                if not error.damaged:
+                    raise
                 _log.warning("skipping the checkpoint %s: %s", path.name, error)
         if paths:
             raise CheckpointError(
@@ -117,9 +130,8 @@ class RunFolder:
                 )
                 if (self.path / name).exists():
                     os.truncate(self.path / name, kept)
-            draft = self.path / ".job.yaml"
-            draft.write_text(_RESOLVED_MARK + resolved_job, encoding="utf-8")
-            draft.replace(self._job_file)
+            with replace_file(self._job_file) as draft:
+                draft.write_text(_RESOLVED_MARK + resolved_job, encoding="utf-8")
 
     def keep_last(self, count: int | None) -> None:
         with self._writing():

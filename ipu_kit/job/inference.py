@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, Union
 
 import numpy as np
 
 from ipu_kit.errors import ConfigError, IpuKitError
+from ipu_kit.files import replace_file
 from ipu_kit.host.launch import current_launch
 from ipu_kit.host.progress import terminal_bar
 from ipu_kit.job import settings
-from ipu_kit.job.data.sources import read_arrays, write_arrays
+from ipu_kit.job.data.array_files import ArrayWriter, read_arrays
 from ipu_kit.job.data.splits import ArraySplit, Batch
 from ipu_kit.job.evaluation import finite_metrics, predictions
 from ipu_kit.job.folder import PREDICTIONS, RunFolder, find_checkpoint
+from ipu_kit.job.inputs import refuse_overwriting
 from ipu_kit.job.metrics import Tally
 from ipu_kit.job.run_state import saved_job
 from ipu_kit.job.schema import Job, require_job
@@ -42,12 +46,13 @@ def infer(
     if current_launch().world_size > 1:
         raise ConfigError("infer runs in one process. Start it without a launcher, with more replicas.")
     output = output or job.output_dir / PREDICTIONS
-    _check_output(job, rows, output)
+    _check_output(output)
     if rows is None and not (job.data.may_have("eval") or job.data.may_have("train")):
         raise ConfigError("The job has no rows to run. Set data.eval, or give --input FILE.")
     split = None if rows is None else ArraySplit("--input", read_arrays("--input", rows))
     checkpoint = _choose_checkpoint(job, checkpoint)
     build = Workload(job).inference(split)
+    refuse_overwriting(job, "--output", [output], also=[rows, checkpoint])
 
     tally, count = Tally(), build.split.rows
     with build.open() as session:
@@ -55,25 +60,16 @@ def infer(
             _warn_of_another_model(job, session.load(checkpoint))
         with closing(predictions(session, build, tally, 0, count)) as stream:
             calls = -(-count // session.samples_per_step)
-            parts = list(terminal_bar(iterable=stream, total=calls, unit="call", leave=False))
+            parts = terminal_bar(iterable=stream, total=calls, unit="call", leave=False)
+            shapes = _save(output, parts, session.batch_axes, tally, count)
         report = {"device": session.device.kind, "cache": cache_report(session)}
-
-    outputs = {
-        name: _join(parts, name, axis, session.samples_per_step, count)
-        for name, axis in session.batch_axes.items()
-    }
-    outputs.update({name: np.asarray(mean, outputs[name].dtype) for name, mean in tally.means().items()})
-    _save(output, outputs)
-    for name, values in outputs.items():
-        if np.isnan(values).any():
-            _log.warning("the output %r holds %d NaN values", name, np.isnan(values).sum())
     metrics = finite_metrics(tally, build)
     return {
         **report,
         "rows": count,
         "checkpoint": checkpoint and str(checkpoint),
         "output": str(output),
-        "outputs": {name: list(values.shape) for name, values in outputs.items()},
+        "outputs": shapes,
         **({"eval": metrics} if metrics else {}),
     }
 
@@ -84,13 +80,37 @@ def _path(name: str, value: PathLike | None) -> Path | None:
     return None if value is None else Path(value)
 
 
-def _join(parts: list[Batch], name: str, axis: int | None, per_part: int, rows: int) -> np.ndarray:
-    """One output over all rows. As in `Session.predict`, one with no batch axis is the mean over them."""
-    values = [part[name] for part in parts]
-    if axis is not None:
-        return np.concatenate(values, axis)
-    counts = [min(per_part, rows - start) for start in range(0, rows, per_part)]
-    return np.asarray(np.average(values, axis=0, weights=counts), values[0].dtype)
+def _save(
+    path: Path, parts: Iterable[Batch], axes: Mapping[str, int | None], tally: Tally, rows: int
+) -> dict[str, list[int]]:
+    """Write the outputs as they come, and return their shapes. `tally` follows `parts`.
+
+    As in `Session.predict`, an output with no batch axis is the mean over the rows.
+    """
+    row_axes = {name: axis for name, axis in axes.items() if axis is not None}
+    sums = {name: np.zeros(()) for name in axes if name not in row_axes}
+    nans: Counter[str] = Counter()
+    done = 0
+    with _writing(path), ArrayWriter(rows, path.parent, row_axes) as writer:
+        for part in parts:
+            count, done = tally.rows - done, tally.rows
+            writer.append({name: part[name] for name in row_axes}, count)
+            sums = {name: total + part[name].astype(np.float64) * count for name, total in sums.items()}
+            nans.update({name: int(np.isnan(part[name]).sum()) for name in row_axes})
+        for name, total in sums.items():
+            mean = np.asarray(tally.means().get(name, total / rows), part[name].dtype)
+            writer.add_whole(name, mean)
+            nans[name] = int(np.isnan(mean).sum())
+        with replace_file(path) as draft:
+            writer.save(draft, {name: name for name in axes})
+    for name, count in (+nans).items():
+        _log.warning("the output %r holds %d NaN values", name, count)
+    return {name: list(writer.shapes[name]) for name in axes}
+
+
+def own_weights(job: Job) -> str:
+    """What runs when there is no checkpoint. A bundle's weights may well be trained."""
+    return "the bundle's weights" if job.model.bundle else "the model's initial weights"
 
 
 def _choose_checkpoint(job: Job, named: Path | None) -> Path | None:
@@ -98,8 +118,8 @@ def _choose_checkpoint(job: Job, named: Path | None) -> Path | None:
         return find_checkpoint(named)
     newest = RunFolder(job.output_dir).newest_whole_checkpoint()
     if newest is None:
-        level = logging.WARNING if job.optimizer else logging.INFO
-        _log.log(level, "%s has no checkpoint: using the model's initial weights", job.output_dir)
+        level = logging.WARNING if job.optimizer and not job.model.bundle else logging.INFO
+        _log.log(level, "%s has no checkpoint: using %s", job.output_dir, own_weights(job))
     return newest.path if newest else None
 
 
@@ -112,27 +132,18 @@ def _warn_of_another_model(job: Job, extra: Mapping[str, Any]) -> None:
             _log.warning("model.args has changed since the checkpoint: %s", "; ".join(changes))
 
 
-def _check_output(job: Job, rows: Path | None, output: Path) -> None:
-    files = [rows, *(source.file for source in (job.data.train, job.data.eval) if source), job.model.onnx]
-    if any(file and Path(file).resolve() == output.resolve() for file in files):
-        raise ConfigError(f"--output {output} is one of the job's inputs. Name another file.")
+def _check_output(output: Path) -> None:
+    """Before the compile, which may take hours."""
     with _writing(output):
+        if output.exists() and not output.is_file():
+            raise ConfigError(f"--output: {output} is not a regular file. Name an .npz file.")
         output.parent.mkdir(parents=True, exist_ok=True)
-
-
-def _save(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    with _writing(path) as draft:
-        write_arrays(draft, arrays)
-        draft.replace(path)
+        tempfile.TemporaryFile(dir=output.parent).close()
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[Path]:
-    draft = path.with_name(f".{path.name}.part")
+def _writing(path: Path) -> Iterator[None]:
     try:
-        yield draft
+        yield
     except OSError as error:
         raise IpuKitError(f"Cannot write {path}: {error.strerror or error}. Give another --output.") from None
-    finally:
-        with suppress(OSError):
-            draft.unlink()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from pydantic import ValidationError
 from ipu_kit.config.validation import validation_problems
 from ipu_kit.config.yaml import Document, read_yaml, select_config
 from ipu_kit.errors import ConfigError, Problem, raise_problems
+from ipu_kit.files import finish_commit
 from ipu_kit.job import settings
 from ipu_kit.job.overrides import KeyPath, apply_overrides
 from ipu_kit.job.paths import anchor_paths
@@ -33,6 +35,7 @@ class _Overridden(Document):
 
     def __init__(self, document: Document, overrides: Sequence[str]) -> None:
         vars(self).update(vars(document))
+        self._as_written = copy.deepcopy(self.data) if overrides else None
         self.typed, self.faults = apply_overrides(self.data, overrides)
 
     def source_of(self, key_path: Sequence[Any]) -> str:
@@ -43,6 +46,24 @@ class _Overridden(Document):
             p[: len(keys)] == keys for p in self.typed
         )
         return _COMMAND_LINE if is_typed or is_new else super().source_of(keys)
+
+    def problems_in(self, error: ValidationError) -> list[Problem]:
+        """A rule over a whole section, such as the optimizer's, names no key. So the file alone is tried too."""
+        problems = validation_problems(error, Job, self)
+        if self._as_written is None:
+            return problems
+        own = set()
+        try:
+            Job.model_validate(self._as_written)
+        except ValidationError as earlier:
+            own = {problem.message for problem in validation_problems(earlier, Job)}
+        edited = {self.source_of(path[:depth]) for path in self.typed for depth in range(1, len(path))}
+        return [
+            replace(problem, source=_COMMAND_LINE)
+            if problem.source in edited and problem.message not in own
+            else problem
+            for problem in problems
+        ]
 
 
 def load_job(
@@ -56,6 +77,7 @@ def load_job(
 
     `purpose` is the command that will run it, or "read". It decides which keys and files must be there.
     """
+    _finish_export(path)
     document = _Overridden(select_config(read_yaml(path), config, Job.model_fields), overrides)
     data = document.data
     for key in [key for key in data if str(key).startswith(_ANCHOR_PREFIX)]:
@@ -69,7 +91,7 @@ def load_job(
     try:
         job = Job.model_validate(data)
     except ValidationError as error:
-        problems += validation_problems(error, Job, document) + _rules_of_strategy_alone(document)
+        problems += document.problems_in(error) + _rules_of_strategy_alone(document)
     else:
         # `check` lists the broken rules beside the model's problems, if it gets that far.
         if problems or purpose not in ("check", "read"):
@@ -79,7 +101,22 @@ def load_job(
 
     if job.train.output_dir is None:
         job.train.output_dir = str(folder / "runs" / (config or Path(path).stem))
+    job.note_file(Path(os.path.abspath(path)))
     return job
+
+
+def _finish_export(path: object) -> None:
+    """An export that was killed just after its commit leaves a bundle's new files beside its old ones."""
+    if not isinstance(path, (str, os.PathLike)):
+        return  # `read_yaml` says so.
+    folder = Path(path).parent
+    try:
+        finish_commit(folder)
+    except OSError as error:
+        raise ConfigError(
+            f"A write to {folder} was interrupted, and cannot be finished: {error.strerror}. Copy the folder, "
+            "with its hidden entries, to a place that can be written."
+        ) from None
 
 
 def json_schema() -> str:

@@ -34,7 +34,7 @@ class Tally:
         if binary:
             self.correct += int(((scores.ravel() > 0) == (labels.ravel() > 0.5)).sum())
             self.labelled += labels.size
-        elif labels.dtype.kind in "iu" and scores.shape[-1] > 1 and _has_a_row_for_each(scores, labels):
+        elif labels.dtype.kind in "iub" and scores.shape[-1] > 1 and _has_a_row_for_each(scores, labels):
             self.correct += int((scores.argmax(-1).ravel() == labels.ravel()).sum())
             self.labelled += int((labels.astype(np.int64) != IGNORED_LABEL).sum())
 

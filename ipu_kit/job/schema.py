@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Dict, List, Literal, Optional, Tuple
 
-from pydantic import BaseModel, ConfigDict, Field, GetJsonSchemaHandler, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetJsonSchemaHandler,
+    PrivateAttr,
+    field_validator,
+    model_validator,
+)
 
 from ipu_kit import optim
 from ipu_kit.config.types import STRICT
@@ -233,6 +242,13 @@ class Train(Section):
         return self
 
 
+@dataclass
+class _Origin:
+    """Jobs with the same keys are equal, wherever each was read from."""
+
+    file: Optional[Path] = field(default=None, compare=False)
+
+
 class Job(Section):
     """An ipu_kit job: a model, its data, and how to run them on IPUs."""
 
@@ -248,6 +264,16 @@ class Job(Section):
         None, description="Changes to `strategy` for evaluation and inference."
     )
     train: Train = Field(default_factory=lambda: Train.model_validate({}))
+
+    _origin: _Origin = PrivateAttr(default_factory=_Origin)
+
+    @property
+    def file(self) -> Optional[Path]:
+        """The file that `load_job` read."""
+        return self._origin.file
+
+    def note_file(self, file: Path) -> None:
+        self._origin = _Origin(file)
 
     @property
     def output_dir(self) -> Path:

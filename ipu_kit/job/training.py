@@ -16,6 +16,7 @@ from ipu_kit.host.launch import current_launch
 from ipu_kit.job.data.splits import Batch
 from ipu_kit.job.evaluation import Evaluator, finite_metrics
 from ipu_kit.job.folder import EVALUATIONS, METRICS, RunFolder, Saved
+from ipu_kit.job.inputs import refuse_overwriting
 from ipu_kit.job.metrics import Tally, describe_metrics
 from ipu_kit.job.progress import Progress
 from ipu_kit.job.run_state import RunState, plan_run
@@ -36,6 +37,7 @@ def train(job: Job, *, resume: bool = False, overwrite: bool = False) -> dict[st
     with ExitStack() as stack:
         saved = _claim(folder, stack, resume=resume, overwrite=overwrite)
         builds = Workload(job).builds(training=True)
+        refuse_overwriting(job, "train.output_dir", folder.replaced_files(overwrite))
         state = plan_run(job, builds["train"], saved.meta if saved else {})
         trainer = _Trainer(job, builds["train"], state, stack.enter_context(builds["train"].open()))
         if saved:

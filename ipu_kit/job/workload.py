@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ipu_kit.errors import ConfigError, ModelError
+from ipu_kit.capture.bundle import warn_if_changed
+from ipu_kit.errors import ConfigError, ModelError, Problem, raise_problems
 from ipu_kit.job import settings
 from ipu_kit.job.data.binding import Binding, bind
+from ipu_kit.job.data.preview import Preview, preview, report_non_finite
 from ipu_kit.job.data.sources import Sources
 from ipu_kit.job.data.splits import Split, seed_generators
 from ipu_kit.job.models import load_model, signature_of
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 _DEFAULT_MICRO_BATCH = 8
+_MOST_REPEATED_BYTES = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,10 @@ class Workload:
 
     def __init__(self, job: Job) -> None:
         self.job = job
+        if job.file and job.file.is_file():
+            warn_if_changed(job.file)
         self.data = Sources(job.data, job.seed)
+        self._previews: dict[Split, Preview] = {}
         seed_generators(job.seed)
         self.model = load_model(job.model)
         self.loss = self._make_loss()
@@ -102,7 +108,12 @@ class Workload:
                 key = "data.train" if optimizer else "data.eval"
                 raise ConfigError(f"The job has no rows to take the inputs' shapes from. Set {key}.")
             return Build(strategy, {**arguments, "inputs": None, "target": self.job.target}, None)
-        example = split.example(strategy.micro_batch_size or _DEFAULT_MICRO_BATCH, also=split.extreme_rows())
+        size = strategy.micro_batch_size or 1
+        _refuse_huge_micro_batch(split, size)
+        is_new = split not in self._previews
+        if is_new:
+            self._previews[split] = preview(split)
+        example = split.example(size, also=self._previews[split].extreme_rows)
         settled: dict[str, Any] = {
             "target": self.job.target,
             "has_loss": self.loss is not None,
@@ -113,6 +124,12 @@ class Workload:
             binding = bind(split.key, self._in_training_order(list(example)), self._signature, **settled)
         loss = self.loss if binding.to_loss else None
         arguments.update(inputs=binding.inputs(example), loss=loss, target=binding.target)
+        if is_new:
+            # Inference without a loss still has a result for every other row.
+            needs_all = bool(optimizer) or loss is not None
+            report_non_finite(
+                split.key, self._previews[split], binding.fed, strategy, arguments, fatal=needs_all
+            )
         return Build(strategy, arguments, (split, binding))
 
     def _in_training_order(self, names: list[str]) -> list[str]:
@@ -132,6 +149,13 @@ class Workload:
         if not callable(loss):
             raise ModelError(f"loss.factory returned {type(loss).__name__}. Return `loss(output, target)`.")
         return loss
+
+
+def _refuse_huge_micro_batch(split: Split, size: int) -> None:
+    """A few rows are repeated to fill a micro-batch, so that a sample of the data is enough for a plan."""
+    if (size - split.rows) * split.row_bytes > _MOST_REPEATED_BYTES:
+        message = f"micro_batch_size is {size:,}, but {split.key} has only {split.rows:,} rows."
+        raise_problems([Problem("config", message, "Lower it, or train.global_batch_size if that sets it.")])
 
 
 def build_arguments(job: Job) -> tuple[IpuStrategy, dict[str, Any]]:

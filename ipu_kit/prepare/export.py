@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -28,10 +29,12 @@ def export_bundle(
     optimizer: Any = None,
     eval_strategy: IpuStrategy | None = None,
     eval_inputs: Any = None,
+    add_files: Callable[[Path, list[str]], None] | None = None,
 ) -> None:
     """Write the graph for inference, and with an optimizer the one for training, if both pass every check.
 
     A function given as `loss` becomes part of the graphs. A named loss does not: name it again at the build.
+    `add_files` is given a folder to put more of the bundle's files in, and the names of the bundle's inputs.
     """
     request = Request(model, inputs, loss, target, optimizer)
     inference = replace(request, optimizer=None, inputs=inputs if eval_inputs is None else eval_inputs)
@@ -41,4 +44,5 @@ def export_bundle(
         lowered = lower(own_strategy, capture(own_strategy, own_request))
         raise_problems(prepare(own_strategy, lowered).graph.problems)
         graphs.append(lowered.graph)
-    write_bundle(Path(directory), graphs)
+    names = [port.name for port in graphs[0].inputs]
+    write_bundle(Path(directory), graphs, (lambda folder: add_files(folder, names)) if add_files else None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import shutil
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from safetensors import SafetensorError
 
 from ipu_kit.errors import CheckpointError
-from ipu_kit.files import current_file, file_checksum, replacing_files
+from ipu_kit.files import current_file, file_checksum, index_checksum, replacing_files
 
 if TYPE_CHECKING:
     import torch
@@ -50,7 +49,7 @@ def write_checkpoint(directory: str | os.PathLike[str], checkpoint: Checkpoint) 
         with replacing_files(folder) as staging:
             _write_tensors(staging, checkpoint)
             meta["checksums"] = {name: file_checksum(staging / name) for name in (WEIGHTS, OPTIMIZER)}
-            meta["checksums"][META] = _meta_checksum(meta)
+            meta["checksums"][META] = index_checksum(meta, META)
             (staging / META).write_text(json.dumps(meta, indent=1) + "\n", encoding="utf-8")
             for name in (WEIGHTS, OPTIMIZER):  # some versions of safetensors ignore the umask
                 shutil.copymode(staging / META, staging / name)
@@ -173,7 +172,7 @@ def _verified_meta(folder: Path) -> dict[str, Any]:
         meta = _read_meta(folder)
         for name in (WEIGHTS, OPTIMIZER):
             path = current_file(folder, name)
-            if not path.is_file():
+            if _is_missing(path):
                 raise _damaged(folder, f"{name} is missing")
             if file_checksum(path) != meta["checksums"].get(name):
                 raise _damaged(folder, f"{name} is truncated or altered (its checksum differs)")
@@ -187,8 +186,10 @@ def _read_meta(folder: Path) -> dict[str, Any]:
         reason = "is a file; name the folder that holds meta.json" if folder.exists() else "does not exist"
         raise CheckpointError(f"The checkpoint {folder} {reason}.")
     path = current_file(folder, META)
-    if not path.is_file():
-        raise CheckpointError(f"{folder} is not a whole checkpoint: it has no {META}.")
+    if _is_missing(path):
+        error = CheckpointError(f"{folder} is not a whole checkpoint: it has no {META}.")
+        error.damaged = True
+        raise error
     try:
         meta = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -201,16 +202,17 @@ def _read_meta(folder: Path) -> dict[str, Any]:
         )
     if version != FORMAT_VERSION or not isinstance(meta.get("checksums"), dict):
         raise _damaged(folder, f"{META} lacks a valid format_version or checksums")
-    if meta["checksums"].get(META) != _meta_checksum(meta):
+    if meta["checksums"].get(META) != index_checksum(meta, META):
         raise _damaged(folder, f"{META} is altered (its checksum differs)")
     return meta
 
 
+def _is_missing(path: Path) -> bool:
+    """A link that leads nowhere is not: its disk may only be unmounted."""
+    return not (path.exists() or path.is_symlink())
+
+
 def _damaged(folder: Path, reason: str) -> CheckpointError:
-    return CheckpointError(f"The checkpoint {folder} is damaged: {reason}.")
-
-
-def _meta_checksum(meta: Mapping[str, Any]) -> str:
-    """Over the values and not the text, which has to hold this checksum too."""
-    others = {name: checksum for name, checksum in meta["checksums"].items() if name != META}
-    return hashlib.sha256(json.dumps({**meta, "checksums": others}, sort_keys=True).encode()).hexdigest()
+    error = CheckpointError(f"The checkpoint {folder} is damaged: {reason}.")
+    error.damaged = True
+    return error

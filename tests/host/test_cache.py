@@ -1,3 +1,4 @@
+import errno
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -95,3 +96,15 @@ def test_a_cache_that_cannot_be_written_is_a_config_error(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(ik.ConfigError, match="cache_path"):
         train(tmp_path / "file", mlp())
+
+
+def test_a_read_only_cache_gives_hits(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    train(tmp_path, mlp()).close()
+    monkeypatch.setattr("filelock.FileLock.acquire", refuse)  # File modes would not bind root.
+    with train(tmp_path, mlp()) as session:
+        assert session.cache_status.hit
+    with pytest.raises(ik.ConfigError, match=r"cannot be written.*no executable.*input x"):
+        train(tmp_path, mlp(), micro_batch_size=4)

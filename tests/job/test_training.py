@@ -171,7 +171,7 @@ def test_a_non_finite_loss_stops_the_run_at_the_last_good_checkpoint(tmp_path):
     keys = {"epochs": 1, "checkpoint_every": 1, "keep_last": 1, "output_dir": "run"}
     path = write_job(tmp_path, data={"train": "train.npz", "shuffle": False}, train=keys)
     data = rows(50)
-    data["x"][25, 0] = np.nan
+    data["x"][25] = np.inf
     np.savez(tmp_path / "train.npz", **data)
     with pytest.raises(ModelError, match=r"nan at step 4.*step-3"):
         run(path)

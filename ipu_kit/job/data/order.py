@@ -57,17 +57,21 @@ class RowOrder:
             order = self._permutation(epoch)
             for start in range(first_row, self.rows - self.batch + 1, self.batch):
                 # The layout is [accumulation, replicas of all processes, micro batch].
-                update = order[start : start + self.batch].reshape(self.accumulation, self.world_size, -1)
+                update = np.array(order[start : start + self.batch], np.int64)
+                update = update.reshape(self.accumulation, self.world_size, -1)
                 own = update[:, self.rank].ravel()
                 yield Rows(own, np.full_like(own, epoch))
+            del order  # before the next is made
             epoch, first_row = epoch + 1, 0
 
-    def _permutation(self, epoch: int) -> np.ndarray:
+    def _permutation(self, epoch: int) -> np.ndarray | range:
         if not self.shuffle:
-            return np.arange(self.rows)
+            return range(self.rows)
         # Only RandomState promises the same numbers on every NumPy version.
         state = np.random.SeedSequence([self.seed, epoch]).generate_state(4)
-        return np.random.RandomState(state).permutation(self.rows)
+        order = np.arange(self.rows, dtype=np.min_scalar_type(self.rows))
+        np.random.RandomState(state).shuffle(order)
+        return order
 
     def _left_in_epoch(self, position: Position) -> int:
         return max(0, self.rows - position.row) // self.batch

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import logging
-import zipfile
-import zlib
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -13,14 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from ipu_kit.errors import ConfigError, ModelError
+from ipu_kit.capture.bundle import warn_if_changed
+from ipu_kit.errors import ModelError
+from ipu_kit.job.data.array_files import read_arrays
 from ipu_kit.job.data.splits import ArraySplit, Batch, DatasetSplit, Split, seed_generators
 from ipu_kit.job.schema import Data
 from ipu_kit.job.user_code import call_factory
 
 SPLITS = ("train", "eval")
 _log = logging.getLogger(__name__)
-_NUMPY_MARKS = (b"PK", b"\x93NUMPY")
 
 
 class Sources:
@@ -42,7 +41,9 @@ class Sources:
         if source is None:
             return self._whole_set.get(name)
         if source.file is not None:
-            return read_arrays(f"data.{name}", Path(source.file))
+            arrays = read_arrays(f"data.{name}", Path(source.file))
+            warn_if_changed(Path(source.file))
+            return arrays
         return self._call(f"data.{name}", source.factory, source.args)
 
     @cached_property
@@ -65,7 +66,7 @@ class Sources:
             raise ModelError(f"{key} is a DataLoader. Return its dataset: the job makes the batches itself.")
         if isinstance(content, Mapping) or _is_array(content) or _is_columns(content):
             if self._section.workers and key == "data.train":
-                _log.warning("data.workers has no effect on %s, whose arrays are in memory", key)
+                _log.warning("data.workers has no effect on %s, which holds arrays and not a Dataset", key)
             return ArraySplit(key, content)
         is_stream = isinstance(content, torch.utils.data.IterableDataset)
         if is_stream or not (hasattr(content, "__len__") and hasattr(content, "__getitem__")):
@@ -74,37 +75,6 @@ class Sources:
                 "resuming need. Return arrays, or a Dataset with __len__ and __getitem__."
             )
         return DatasetSplit(key, content, self._seed, self._section.workers)
-
-
-def read_arrays(key: str, path: Path) -> Batch:
-    """The arrays of an .npz or .npy file, in the order they were saved. Nothing is unpickled."""
-    try:
-        with path.open("rb") as file:
-            if not file.read(6).startswith(_NUMPY_MARKS):
-                raise ConfigError(f"{key}: {path} is not a NumPy file. Write it with numpy.savez.")
-            file.seek(0)
-            content = np.load(file, allow_pickle=False)
-            arrays = {"arr_0": content} if isinstance(content, np.ndarray) else dict(content)
-    except OSError as error:
-        raise ConfigError(f"{key}: cannot read {path}: {error.strerror or error}.") from None
-    except (ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        if "allow_pickle" in str(error):
-            raise ConfigError(
-                f"{key}: {path} holds Python objects, which are never unpickled. Save arrays of numbers, "
-                "padded to one shape."
-            ) from None
-        raise ConfigError(f"{key}: cannot read {path}, which may be damaged: {error}.") from None
-    if not all(isinstance(array, np.ndarray) for array in arrays.values()):
-        raise ConfigError(f"{key}: {path} is an archive of other things. Write it with numpy.savez.")
-    return arrays
-
-
-def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    """Like `numpy.savez`, which would add a suffix to the path and keeps some names for its own arguments."""
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                np.save(file, array, allow_pickle=False)
 
 
 def _is_array(value: Any) -> bool:

@@ -1,24 +1,29 @@
-"""Rows of data behind one interface, whether they are arrays in memory or a torch Dataset."""
+"""Rows of data behind one interface, whether they are arrays, in memory or in a file, or a torch Dataset."""
 
 from __future__ import annotations
 
 import multiprocessing
+import multiprocessing.connection
 import os
 import random
 import signal
 import threading
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any, Dict, NamedTuple
 
 import numpy as np
 import torch
 
-from ipu_kit.errors import ConfigError, IpuKitError, ModelError
-from ipu_kit.graph.losses import IGNORED_LABEL
+from ipu_kit.errors import ConfigError, IpuKitError, MachineFault, ModelError
+from ipu_kit.job.data.array_files import BLOCK_BYTES, MappedArray
 from ipu_kit.job.signals import STOP_SIGNALS
 from ipu_kit.job.user_code import blamed_on
 
 Batch = Dict[str, np.ndarray]
+
+# A worker that dies of one of these has a bug, and would die again in a requeued job.
+_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
 
 
 class Rows(NamedTuple):
@@ -54,31 +59,36 @@ class Split:
         indices = np.array([*(np.arange(count) % self.rows), *also], np.int64)
         return self.take(Rows(indices, np.zeros_like(indices)))
 
-    def extreme_rows(self) -> list[int]:
-        """Those known to hold the highest and lowest integers, and so any label or id that is out of range."""
-        return []
+    @cached_property
+    def row_bytes(self) -> int:
+        return sum(array.nbytes for array in self.example(1).values())
+
+    def blocks(self) -> Iterator[Rows]:
+        """All rows in order, in requests that take little memory."""
+        size = max(1, BLOCK_BYTES // (self.row_bytes + Rows.between(0, 1).indices.nbytes))
+        return (Rows.between(start, min(start + size, self.rows)) for start in range(0, self.rows, size))
+
+    def previewed_rows(self) -> Iterable[Rows]:
+        """The rows that are cheap enough to look through before the compile."""
+        return [Rows.between(0, min(self.rows, 16))]
 
 
 class ArraySplit(Split):
     def __init__(self, key: str, fields: Any) -> None:
         self.arrays = _to_arrays(key, fields)
-        counts = {name: len(array) if array.ndim else None for name, array in self.arrays.items()}
-        if len(set(counts.values())) != 1 or None in counts.values():
+        counts = {array.shape[:1] for array in self.arrays.values()}
+        if len(counts) != 1 or () in counts:
             shapes = ", ".join(f"{name} is {list(array.shape)}" for name, array in self.arrays.items())
             raise ConfigError(
                 f"{key}: every array needs the same number of rows on its first axis, but {shapes}."
             )
-        super().__init__(key, len(next(iter(self.arrays.values()))))
+        super().__init__(key, counts.pop()[0])
 
     def take(self, rows: Rows) -> Batch:
-        return {name: array[rows.indices] for name, array in self.arrays.items()}
+        return {name: _in_native_order(array[rows.indices]) for name, array in self.arrays.items()}
 
-    def extreme_rows(self) -> list[int]:
-        rows: set[int] = set()
-        for array in (array for array in self.arrays.values() if array.dtype.kind in "iu" and array.size):
-            counted = np.where(array == IGNORED_LABEL, 0, array) if array.min() < 0 else array
-            rows.update(np.unravel_index([array.argmax(), array.argmin(), counted.argmin()], array.shape)[0])
-        return sorted(map(int, rows))
+    def previewed_rows(self) -> Iterable[Rows]:
+        return self.blocks()
 
 
 class DatasetSplit(Split):
@@ -102,7 +112,9 @@ class DatasetSplit(Split):
                     f"{self.key}: sample {index} is {_layout(samples[-1])}, but sample 0 is {self._layout}. "
                     "An IPU program has fixed shapes: pad or crop every sample to the same ones."
                 )
-        return {name: np.stack([sample[name] for sample in samples]) for name in self._layout}
+        return {
+            name: _in_native_order(np.stack([sample[name] for sample in samples])) for name in self._layout
+        }
 
     def batches(self, requests: Iterable[Rows]) -> Generator[Batch, None, None]:
         if not self.workers:
@@ -117,14 +129,26 @@ class DatasetSplit(Split):
             worker_init_fn=_follow_parent,
         )
         with blamed_on(f"{self.key}: a worker process"):
+            others = multiprocessing.active_children()
             results = iter(loader)
+            workers = [child for child in multiprocessing.active_children() if child not in others]
             try:
                 for result in results:
                     if isinstance(result, IpuKitError):
                         raise result
                     yield result
+            except (OSError, EOFError):  # A dying worker's pipe closes before its exit code is known.
+                multiprocessing.connection.wait([worker.sentinel for worker in workers], timeout=1)
+                raise
             finally:
+                # Also when the caller closes this: torch raises a worker's death wherever the parent then is.
+                deaths = [-code for worker in workers if (code := worker.exitcode or 0) < 0]
                 del results  # This ends the workers, even while a traceback holds this frame.
+                if killers := [number for number in deaths if number not in _CRASHES]:
+                    raise MachineFault(
+                        f"{self.key}: a worker process was killed by {signal.Signals(killers[0]).name}, as happens "
+                        "when the host runs out of memory. Run the job again; if it recurs, lower data.workers."
+                    )
 
     def _sample(self, index: int, epoch: int) -> Batch:
         seed_generators(self.seed, epoch, index)
@@ -141,7 +165,7 @@ def seed_generators(*numbers: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-def _to_arrays(key: str, fields: Any) -> Batch:
+def _to_arrays(key: str, fields: Any) -> dict[str, Any]:
     if not isinstance(fields, Mapping):
         values = fields if isinstance(fields, (tuple, list)) else [fields]
         fields = {f"arr_{position}": value for position, value in enumerate(values)}
@@ -150,13 +174,18 @@ def _to_arrays(key: str, fields: Any) -> Batch:
     return {str(name): _to_array(f"{key}: {name}", value) for name, value in fields.items()}
 
 
-def _to_array(label: str, value: Any) -> np.ndarray:
+def _to_array(label: str, value: Any) -> np.ndarray | MappedArray:
     try:
-        array = value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else np.asarray(value)
+        value = value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else value
+        array = value if isinstance(value, MappedArray) else np.asarray(value)
     except (TypeError, ValueError) as error:
         raise ConfigError(f"{label} is not an array of numbers with one shape ({error}).") from None
     if array.dtype.kind not in "biuf":
         raise ConfigError(f"{label} has dtype {array.dtype}. Encode it as integers, floats or booleans.")
+    return array
+
+
+def _in_native_order(array: np.ndarray) -> np.ndarray:
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
