@@ -6,8 +6,9 @@ before the device runs, so it evaluates the few nodes that lead from the inputs 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Mapping
 
 import numpy as np
 
