@@ -17,7 +17,7 @@ class Refusal(Exception):
 
 
 STATE_FIX = (
-    "Pass the state in as an input and return the new one as an output, or keep it fixed "
+    "Keep the state in a buffer (register_buffer) that has a fixed shape and dtype, or keep it fixed "
     "(for a stock layer, put it in eval mode)."
 )
 SHAPE_FIX = "Keep the shape fixed: use torch.where, masked_fill or topk, or pad and pass a mask."

@@ -18,6 +18,12 @@ from ipu_kit.capture.module.checks import ModuleChecks, preserved_generators
 from ipu_kit.capture.module.outputs import named_outputs, unused_name
 from ipu_kit.capture.module.shared_statistics import separate_statistics
 from ipu_kit.capture.module.state import ModelState, traced_copy
+from ipu_kit.capture.module.written_buffers import (
+    add_updates,
+    final_values,
+    kept_stand_ins,
+    note_replacements,
+)
 from ipu_kit.capture.sites import ScopeTracker
 from ipu_kit.capture.tensors import dtype_name, tensors_in, watched
 from ipu_kit.capture.trace.autograd import captured_functions
@@ -56,8 +62,14 @@ def capture_module(
 
     with _LOCK, torch.inference_mode(False), preserved_generators(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        capture = _Capture(module, examples, training, trained if training else (), batched)
-        return capture.run(forward, loss, target[0] if target else "")
+        # Only a trace shows which buffers forward writes, and the next one takes those for variables.
+        written: set[str] = set()
+        while True:
+            capture = _Capture(module, examples, training, trained if training else (), batched, written)
+            graph = capture.run(forward, loss, target[0] if target else "")
+            if capture.written <= written:
+                return graph
+            written |= capture.written
 
 
 def _examples(arguments: Mapping[str, Any], target: tuple[str, Tensor] | None) -> dict[str, Tensor]:
@@ -84,24 +96,38 @@ class _Capture:
         training: bool,
         trained: Collection[str],
         batched: bool,
+        written: Collection[str],
     ) -> None:
         self._examples = examples
         self._training = training
         self._state = ModelState(module, trained)
+        for slot in self._state.slots:
+            slot.is_written = slot.name in written
         self._weights = [slot for slot in self._state.slots if slot.is_weight]
         self._tracker = ScopeTracker(module)
         self._findings = Findings(self._tracker)
         self._flow = Dataflow()
         for slot in self._state.slots:
             memory = self._flow.memory(slot.stand_in)
-            memory.varying, memory.writable = slot.is_weight, slot.is_counter
+            memory.varying, memory.writable = slot.is_weight, slot.is_counter or slot.is_written
             memory.from_meta = slot.is_weight and slot.original.is_meta
         self._inputs = self._fresh_inputs()
         self._checks = ModuleChecks(module, self._findings, self._inputs if batched else {})
         self._carried = CarriedState(module, self._flow)
-        self._host_floats = _host_floats([slot.original for slot in self._weights], list(examples.values()))
+        self._host_floats = _host_floats(
+            [
+                slot.original
+                for slot in self._weights
+                if slot.persistent and slot.original.is_floating_point()
+            ],
+            list(examples.values()),
+        )
         self._tape = Tape(self._tracker)
         self._ports = self._bind_sources()
+
+    @property
+    def written(self) -> set[str]:
+        return {slot.name for slot in self._state.slots if slot.was_written}
 
     def _bind_sources(self) -> list[Port]:
         """Put the weights and the inputs on the tape, and return the inputs' ports."""
@@ -129,18 +155,26 @@ class _Capture:
         interceptor = Interceptor(
             self._tape, self._flow, self._findings, self._state.slots, self._host_floats
         )
+        slots = self._state.slots
         with self._state.swapped(self._training):
-            with self._carried.watching(), self._watching(interceptor):
+            with self._carried.watching(lambda: kept_stand_ins(slots)), self._watching(interceptor):
                 results = self._named_results(forward(self._inputs), loss, target)
                 with interceptor.off():
                     value = interceptor.recorder.bindings.value
                     outputs = {name: (value(tensor), tensor.dtype) for name, tensor in results.items()}
+                    updates = {safe_name(slot.name): value(new) for slot, new in final_values(slots).items()}
+            note_replacements(slots, self._flow)
             self._state.count_batches()
         if self._flow.refused_writes:
             self._findings.report("A scripted or built-in function writes to the model's state.", STATE_FIX)
-        graph = self._assemble(outputs, has_loss=loss is not None)
+        graph = self._assemble(outputs, updates, has_loss=loss is not None)
+
+        def repeat() -> Any:
+            self._state.rewind()
+            return forward(self._fresh_inputs())
+
         with self._state.swapped(self._training):
-            graph.problems += self._carried.problems_on_repeat(lambda: forward(self._fresh_inputs()))
+            graph.problems += self._carried.problems_on_repeat(repeat)
         return graph
 
     def _named_results(self, result: Any, loss: Callable[..., Any] | None, target: str) -> dict[str, Tensor]:
@@ -180,7 +214,13 @@ class _Capture:
         except Exception as error:
             raise_failure(error, str(self._tracker.current), self._examples, self._findings.problems)
 
-    def _assemble(self, outputs: Mapping[str, tuple[Value, torch.dtype]], *, has_loss: bool) -> Graph:
+    def _assemble(
+        self,
+        outputs: Mapping[str, tuple[Value, torch.dtype]],
+        updates: Mapping[str, Value],
+        *,
+        has_loss: bool,
+    ) -> Graph:
         scopes = self._tracker.scopes()
         graph = Graph(
             scopes=list(scopes.values()),
@@ -193,16 +233,19 @@ class _Capture:
         for port, tensor in zip(self._ports, self._inputs.values()):
             graph.inputs.append(port)
             graph.types[port.tensor] = tensor_type(tensor.dtype, self._examples[port.name].shape)
-        tensors = self._tape.add_to(graph, [value for value, _ in outputs.values()], scopes)
+        tensors = self._tape.add_to(
+            graph, [*(value for value, _ in outputs.values()), *updates.values()], scopes
+        )
+        add_updates(graph, dict(zip(updates, tensors[len(outputs) :])))
         for (name, (_, dtype)), tensor_name in zip(outputs.items(), tensors):
             graph.outputs.append(Port(name, tensor_name, dtype_name(self._host_dtype(dtype))))
-        graph.loss = tensors[-1] if has_loss else None
+        graph.loss = tensors[len(outputs) - 1] if has_loss else None
         self._add_weights(graph)
         return separate_statistics(graph)
 
     def _add_state(self, graph: Graph) -> None:
         for slot in self._state.slots:
-            if slot.persistent:
+            if slot.persistent or slot.is_written:
                 graph.state[slot.name] = slot.entry(read=self._flow.memory(slot.stand_in).read)
 
     def _add_weights(self, graph: Graph) -> None:
@@ -211,7 +254,7 @@ class _Capture:
             name = safe_name(slot.name)
             if name in used:
                 graph.weights[name] = Weight(graph.state[slot.name].value, slot.trainable)
-                graph.types[name] = tensor_type(torch.float32, slot.stand_in.shape)
+                graph.types[name] = tensor_type(slot.stand_in.dtype, slot.stand_in.shape)
 
     def _host_dtype(self, traced: torch.dtype) -> torch.dtype:
         if traced == torch.float32 and len(self._host_floats) == 1:

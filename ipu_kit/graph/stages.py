@@ -9,7 +9,7 @@ from dataclasses import replace
 from ipu_kit.errors import Problem
 from ipu_kit.graph import ops
 from ipu_kit.graph.ir import Graph, Node, Placement
-from ipu_kit.graph.updates import updates
+from ipu_kit.graph.updates import first_readers, updates
 
 # Cheap enough to repeat in each stage that reads them, which spares sending a whole weight down the pipeline.
 _WEIGHT_VIEWS = frozenset({"Cast", "Detach", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
@@ -20,6 +20,8 @@ def number_stages(graph: Graph, *, pipelined: bool) -> Graph:
     result = graph.copy()
     data_nodes = list(graph.data_nodes())
     placements = dict(zip(data_nodes, _numbered([node.placement for node in data_nodes], result.problems)))
+    for update, reader in first_readers(graph, data_nodes).items():
+        placements[update] = placements[reader]
     result.nodes = _place_all(result, placements, pipelined)
     _make_shared_buffers_constant(result)
     if pipelined:

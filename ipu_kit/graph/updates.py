@@ -40,6 +40,22 @@ def updates(graph: Graph) -> dict[str, Node]:
     return {node.inputs[0]: node for node in graph.nodes if node.op == UPDATE}
 
 
+def first_readers(graph: Graph, data_nodes: list[Node]) -> dict[Node, Node]:
+    """For an update that no input reaches, such as a counter's, the first node to use what it is made from."""
+    found = {}
+    for variable, update in updates(graph).items():
+        if update in data_nodes:
+            continue
+        sources = {variable, update.inputs[1]}
+        for node in reversed(graph.nodes):
+            if not sources.isdisjoint(node.outputs):
+                sources.update(node.inputs)
+        related = graph.downstream(sources & graph.weights.keys())
+        if reader := next((node for node in data_nodes if not related.isdisjoint(node.inputs)), None):
+            found[update] = reader
+    return found
+
+
 def keep_totals_in_fp32(graph: Graph) -> Graph:
     """In fp16 a counter would stop at 2,048, and a moving average would miss its small steps."""
     totals: set[Node] = set()
@@ -59,10 +75,7 @@ def keep_totals_in_fp32(graph: Graph) -> Graph:
 
 def _between(graph: Graph, variable: str, update: Node) -> list[Node]:
     """The nodes through which a variable's old value reaches its new one."""
-    reached, needed, nodes = {variable}, {update.inputs[1]}, [update]
-    for node in graph.nodes:
-        if not reached.isdisjoint(node.inputs):
-            reached.update(filter(None, node.outputs))
+    reached, needed, nodes = graph.downstream([variable]), {update.inputs[1]}, [update]
     for node in reversed(graph.nodes):
         if any(name in needed and name in reached for name in node.outputs):
             needed.update(node.inputs)
@@ -114,6 +127,9 @@ def settle_updates(graph: Graph, *, pipelined: bool) -> Graph:
     live = [node for node in body if node.op not in ("Cast", "Identity") or node.outputs[0] in used]
     readers = {name: [node for node in live if name in node.inputs] for name in found}
     homes = {name: min(readers[name], key=_stage, default=found[name]) for name in found}
+    copied = [(update.inputs[1], name) for name, update in found.items() if update.inputs[1] in found]
+    for source, name in copied * len(copied):  # A delay line is read where its last link is.
+        homes[source] = min(homes[source], homes[name], key=_stage)
     variables = {name: _Variable(emitter, name, homes[name]) for name in found}
     old: dict[str, str] = {}
 

@@ -18,6 +18,7 @@ from ipu_kit.prepare.auto_split import resolve_auto_split
 from ipu_kit.prepare.frontend import Lowered, step_shape
 from ipu_kit.prepare.observe import ObservedGradients, observe_gradients
 from ipu_kit.prepare.passes import run_passes
+from ipu_kit.prepare.state_rules import state_problems
 from ipu_kit.strategy.rules import config_problems, ipus_per_replica
 from ipu_kit.strategy.step import StepShape
 
@@ -75,6 +76,7 @@ def prepare(strategy: IpuStrategy, lowered: Lowered, processes: int = 1) -> Prep
     mode = automatic_mode(graph, strategy.auto_recomputation, pipelined=strategy.enable_pipelining)
     if mode is not None:
         resolved = resolved.copy(auto_recomputation=mode)
+    graph.problems += state_problems(resolved, graph, processes)
     settings = StateSettings.from_strategy(strategy, processes)
     prepared = Prepared(
         resolved,

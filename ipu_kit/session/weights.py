@@ -29,6 +29,7 @@ class Weights:
         self._was_loaded = False
         self._own_infinities: dict[str, int] = {}
         self._saved = {name: entry for name, entry in graph.state.items() if entry.persistent}
+        self.is_stateful = bool(updates(graph))
         self._first_state = {name: _snapshot(graph.state[name].value) for name in self._written()}
         self._warn_of_idle_statistics()
 

@@ -38,7 +38,7 @@ def _assign_per_element(m, h):
 
 
 def _replace_buffer(m, h):
-    m.average = 0.9 * m.average + h.detach().mean(0)
+    m.average = 0.9 * m.average + h.detach()
     return h
 
 
@@ -76,12 +76,10 @@ REFUSED = {
     "unique": (lambda m, h: h.sum() + h.argmax(1).unique(), "unique"),
     "one_hot": (lambda m, h: h.sum() + F.one_hot(h.argmax(1)), "one_hot"),
     "assign_per_element": (_assign_per_element, "mask"),
-    "buffer_write": (lambda m, h: h + m.average.add_(h.detach().mean(0)), "inner.average"),
-    "buffer_slice_write": (lambda m, h: h + m.average[:1].fill_(1), "inner.average"),
     "weight_write": (lambda m, h: h + m.linear.bias.data.clamp_(0, 0.01), "inner.linear.bias"),
     "attribute_write": (lambda m, h: h + m.plain.add_(1), "outlives"),
     "max_norm": (lambda m, h: F.embedding(h.argmax(1), m.linear.weight, max_norm=0.1), "inner.linear.weight"),
-    "buffer_replaced": (_replace_buffer, "average"),
+    "buffer_resized": (_replace_buffer, "average"),
     "hidden_state": (_carry_hidden_state, "state"),
     "counter": (_count_calls, "step"),
     "chosen_row": (_write_to_chosen_row, "writes"),
@@ -166,7 +164,6 @@ def test_backward_hooks():
     [
         (nn.BatchNorm1d(3, momentum=None), "momentum"),
         (nn.InstanceNorm1d(3, affine=True, track_running_stats=True), "running statistics"),
-        (nn.utils.parametrizations.spectral_norm(nn.Linear(6, 2)), "_u"),
         (nn.TransformerEncoderLayer(6, 2, 4, norm_first=True), "batch_first"),
         (Forward(lambda m, x: m.rnn(x)[0], rnn=nn.LSTM(6, 2)), "batch_first"),
     ],
@@ -212,8 +209,8 @@ def test_a_table_refreshed_with_its_own_values_is_no_lost_update():
     model.register_buffer("table", torch.arange(4.0), persistent=False)
     with emulated().build(model, (x, 1)) as session:
         torch.testing.assert_close(session.run(x)["output"], x * torch.arange(4.0))
-    (problem,) = emulated().check(model, (x, 2))
-    assert "writes to 'table'" in problem.message
+    with emulated().build(model, (x, 2)) as session:
+        torch.testing.assert_close(session.run(x)["output"], x * torch.arange(4.0) * 2)
 
 
 def test_a_python_draw_does_not_put_a_harmless_attribute_under_suspicion():

@@ -17,6 +17,7 @@ from ipu_kit.backends.executable import export_model
 from ipu_kit.backends.popart.compiler import Compiler
 from ipu_kit.errors import DeviceError
 from ipu_kit.graph.ir import TensorType
+from ipu_kit.graph.updates import updates
 from ipu_kit.host import hardware
 from ipu_kit.host.devices import Device
 from ipu_kit.host.faults import translate, translated_errors
@@ -62,7 +63,8 @@ class PopartBackend:
         self._is_random = is_random(prepared)
         self._first_replica = prepared.step.replicas * launch.rank if graph.training else 0
         self._attached = False
-        self._trained = False  # since the last upload, so that PopART's host copies are out of date
+        self._changes_variables = graph.training or bool(updates(graph))
+        self._stale = False  # whether a step has put PopART's host copies out of date
         self._parked: dict[str, np.ndarray] = {}  # while detached: variables to upload on attaching
         self._random_state: dict[str, Any] = {"seed": first_seed(prepared, launch)}
         self._needs_broadcast = graph.training and launch.world_size > 1
@@ -89,7 +91,7 @@ class PopartBackend:
         if self._unread:
             streams = {name: array for name, array in streams.items() if name not in self._unread}
         anchors = {name: np.empty(type_.shape, type_.dtype) for name, type_ in self._anchors.items()}
-        self._trained = self._prepared.graph.training
+        self._stale = self._changes_variables
         try:
             self._session.run(self._popart.PyStepIO(streams, anchors))
         except Exception as error:
@@ -114,7 +116,7 @@ class PopartBackend:
             self._parked.update(arrays)
             return
         # PopART uploads every variable from its host copies, which would roll the others back.
-        others = self.read([name for name in self._variables if name not in arrays]) if self._trained else {}
+        others = self.read([name for name in self._variables if name not in arrays]) if self._stale else {}
         with translated_errors(self._popart, "Writing the weights"):
             self._upload({**others, **arrays})
 
@@ -124,7 +126,7 @@ class PopartBackend:
         if self._needs_broadcast:
             self._session.broadcastWeights(0)
         self._session.weightsFromHost()
-        self._trained = self._needs_broadcast = False
+        self._stale = self._needs_broadcast = False
 
     def update_optimizer(self) -> None:
         description = self._prepared.describe_optimizer()

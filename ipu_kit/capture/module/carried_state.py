@@ -34,7 +34,8 @@ class CarriedState:
         self._suspects: list[Problem] = []
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, kept: Callable[[], list[Tensor]]) -> Iterator[None]:
+        """`kept` gives the buffers whose replacement is no loss."""
         before = {path: _attributes(module) for path, module in self._modules.items()}
         stock = nn.Module.__setattr__
 
@@ -44,10 +45,12 @@ class CarriedState:
 
         with patched(nn.Module, __setattr__=assign):
             yield
+        harmless = set(map(id, kept()))
         for path, module in self._modules.items():
             for name, new in _attributes(module).items():
                 old = before[path].get(name, [])
-                if name not in _BOOKKEEPING and not _same_objects(old, new):
+                is_kept = name in module._buffers and not harmless.isdisjoint(map(id, old))
+                if name not in _BOOKKEEPING and not is_kept and not _same_objects(old, new):
                     self._note_change(path, module, name, old, new)
 
     def _note_change(self, path: str, module: nn.Module, name: str, old: list[Any], new: list[Any]) -> None:

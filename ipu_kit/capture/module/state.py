@@ -29,6 +29,8 @@ class Slot:
     trainable: bool
     is_counter: bool = False  # a BatchNorm's num_batches_tracked
     increment: int = 0
+    is_written: bool = False  # a buffer that is traced as a variable, because forward writes it
+    was_written: bool = False  # in this trace
     places: list[tuple[dict[str, Any], str]] = field(default_factory=list)
 
     @property
@@ -37,7 +39,11 @@ class Slot:
 
     @property
     def is_weight(self) -> bool:
-        return self.persistent and self.original.is_floating_point()
+        return self.is_written or (self.persistent and self.original.is_floating_point())
+
+    @property
+    def may_be_written(self) -> bool:
+        return not self.is_counter and not isinstance(self.original, torch.nn.Parameter)
 
     def entry(self, *, read: bool) -> StateEntry:
         original = self.original
@@ -50,6 +56,7 @@ class Slot:
             aliases=tuple(self.names[1:]),
             baked=read and not self.is_weight and not self.is_counter,
             increment=self.increment,
+            persistent=self.persistent,
         )
 
 
@@ -110,6 +117,13 @@ class ModelState:
                 for table, key in slot.places:
                     table[key] = slot.stand_in
             yield
+
+    def rewind(self) -> None:
+        """Give the written buffers their first values again. Call it during a swap."""
+        for slot in (slot for slot in self.slots if slot.is_written):
+            first = traced_copy(slot.original).clone()
+            for table, key in slot.places:
+                table[key] = first
 
     def count_batches(self) -> None:
         """Note how far forward advanced each counter. Call it before the swap ends."""

@@ -22,7 +22,7 @@ class Writes:
         self._findings = recorder.findings
         self._bindings = recorder.bindings
         self._intercepting = recorder.intercepting
-        self._names = {id(self._flow.memory(slot.stand_in)): slot.name for slot in slots}
+        self._slots = {id(self._flow.memory(slot.stand_in)): slot for slot in slots}
 
     def in_place(self, call: Call) -> Any:
         target = call.args[0] if call.args else call.operands[0]
@@ -120,8 +120,10 @@ class Writes:
 
     def _may_write(self, target: Tensor) -> bool:
         memory = self._flow.memory(target)
-        if id(memory) in self._names and not memory.writable:
-            message = f"forward writes to '{self._names[id(memory)]}'. The device would lose that update."
+        slot = self._slots.get(id(memory))
+        if slot and not memory.writable:
+            slot.was_written = slot.may_be_written  # if so, the model is traced again
+            message = f"forward writes to '{slot.name}'. The device would lose that update."
             self._findings.report(message, STATE_FIX)
         elif not memory.writable:
             message = "forward writes to a tensor that outlives the call, or through a view that cannot be followed."
