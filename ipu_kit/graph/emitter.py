@@ -20,9 +20,6 @@ from ipu_kit.graph.shapes import Operands, broadcast, infer_types, normal_axis, 
 # A result above this many bytes is folded only if its inputs are as large: constants stay in tile memory.
 FOLD_LIMIT = 1 << 16
 _SHARED_CONSTANT_SIZE = 64
-# The inputs that ONNX types as INT64. PopART reads them on the host.
-_INT64_INPUTS = {"Expand": (1,), "Pad": (1,), "Reshape": (1,), "Resize": (3,), "Slice": (1, 2, 3, 4)}
-_INT64_INPUTS.update({"Tile": (1,), "TopK": (1,)})
 
 
 class Emitter:
@@ -105,9 +102,11 @@ class Emitter:
         **attrs: Any,
     ) -> list[str]:
         """Like `op`, for a number of outputs or for named ones. Attributes that are None are left out."""
+        if not spec.limits(op):
+            raise Unsupported(f"It needs {op}, whose limits on an IPU are not known.")
         names = [""] * outputs if isinstance(outputs, int) else list(outputs)
         attrs = {key: value for key, value in attrs.items() if value is not None}
-        inputs = [self._operand(op, domain, index, name) for index, name in enumerate(inputs)]
+        inputs = [self._operand(op, index, name) for index, name in enumerate(inputs)]
         operands = self.operands(inputs, attrs)
         types = infer_types(op, domain, operands, len(names))
         values = _folded(op, domain, operands, types)
@@ -183,16 +182,36 @@ class Emitter:
     def detach(self, x: str) -> str:
         return self.op("Detach", [x], domain=spec.GRAPHCORE_DOMAIN)
 
+    def adopt(self, start: int, source: Node, results: Sequence[str]) -> list[str]:
+        """Makes the nodes from `start` on stand for `source`: they get its attributes for PopART, and its names
+        for those of `results` that they made. Returns what each result is now called.
+        """
+        made = self.graph.nodes[start:]
+        fresh = {name for node in made for name in node.outputs}
+        names: dict[str, str] = {}
+        for result, name in zip(results, source.outputs):
+            if name and result in fresh:
+                names.setdefault(result, name)
+        self.graph.types.update({new: self.graph.types[old] for old, new in names.items()})
+        extra = {name: value for name, value in source.attrs.items() if name.startswith("__")}
+        del self.graph.nodes[start:]
+        for node in made:
+            inputs, outputs = (
+                tuple(names.get(name, name) for name in side) for side in (node.inputs, node.outputs)
+            )
+            self.keep(replace(node, inputs=inputs, outputs=outputs, attrs={**extra, **node.attrs}))
+        return [names.get(result, result) for result in results]
+
     def finish(self) -> Graph:
         """The graph, without the nodes, constants and weights that no output needs."""
         return prune(self.graph)
 
-    def _operand(self, op: str, domain: str, index: int, name: str) -> str:
+    def _operand(self, op: str, index: int, name: str) -> str:
         """`name`, or the same constant in the integer width that this input takes."""
         value = self.value(name)
         if value is None or value.dtype.kind != "i":
             return name
-        wanted = not domain and index in _INT64_INPUTS.get(op, ())
+        wanted = spec.input_types(op, index) == ("int64",)
         if wanted == (self.type(name).dtype == INT64):
             return name
         return self.constant(value, INT64 if wanted else None)

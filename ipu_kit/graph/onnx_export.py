@@ -12,7 +12,7 @@ from onnx import helper as onnx_helper
 
 from ipu_kit import spec
 from ipu_kit.errors import ModelError
-from ipu_kit.graph.dtypes import to_code
+from ipu_kit.graph.dtypes import BOOL, to_code
 from ipu_kit.graph.ir import Graph, Node
 
 IR_VERSION = 6
@@ -100,7 +100,16 @@ def _write_nodes(graph: Graph, body: GraphProto, virtual_graphs: bool, pipeline_
         for name in reader.inputs:
             if name in unwritten:
                 value = np.asarray(unwritten.pop(name), graph.types[name].dtype)
-                write(reader, "Constant", "", {"value": value}).output.append(name)
+                if value.dtype != BOOL:
+                    write(reader, "Constant", "", {"value": value}).output.append(name)
+                    continue
+                # PopART reads a bool constant four bytes to an element, so past its end. It folds this Cast.
+                write(reader, "Constant", "", {"value": value.astype(np.uint8)}).output.append(
+                    f"{name}@bytes"
+                )
+                cast = write(reader, "Cast", "", {"to": to_code(BOOL)})
+                cast.input.append(f"{name}@bytes")
+                cast.output.append(name)
 
     for node in graph.nodes:
         write_constants(node)

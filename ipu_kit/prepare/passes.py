@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ipu_kit.graph import ops
 from ipu_kit.graph.gradients import guard_gradients
 from ipu_kit.graph.ir import Graph
+from ipu_kit.graph.legalize import legalize
 from ipu_kit.graph.memory_proportion import set_memory_proportions
 from ipu_kit.graph.placement import assign_ipus
 from ipu_kit.graph.precision import LARGEST_HALF, set_precision
@@ -52,7 +53,7 @@ def transform(strategy: IpuStrategy, graph: Graph, pipelined: bool, *, typed: bo
     graph = number_stages(graph, pipelined=pipelined)
     if typed:
         graph = set_precision(keep_totals_in_fp32(graph), default_precision(strategy, graph))
-        graph = settle_updates(graph, pipelined=pipelined)
+        graph = settle_updates(legalize(graph), pipelined=pipelined)
         graph = guard_gradients(graph) if graph.training else graph
     return graph
 

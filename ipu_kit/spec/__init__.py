@@ -37,6 +37,23 @@ def operator(op: str, domain: str = "") -> dict[str, Any] | None:
     return popart_ops()["ops"].get(domain or ONNX_DOMAIN, {}).get(op)
 
 
+def popart_limits() -> dict[str, Any]:
+    """What PopART's lowering to Poplar, and PopLibs below it, take of each operator."""
+    return _table("popart-limits")
+
+
+def limits(op: str) -> dict[str, Any]:
+    """One operator's limits, in either domain. They are empty if its lowering has not been read."""
+    return popart_limits()["ops"].get(op, {})
+
+
+@lru_cache(maxsize=None)
+def input_types(op: str, index: int) -> tuple[str, ...]:
+    """The names of the element types that one input may have."""
+    kinds = limits(op)["inputs"]
+    return tuple(popart_limits()["element_types"][kinds[min(index, len(kinds) - 1)]])
+
+
 def reserved_prefixes() -> tuple[str, ...]:
     """Strings that PopART keeps for the names of its own tensors."""
     functions = popart_api()["functions"]

@@ -19,7 +19,9 @@ from ipu_kit.graph.shapes import GRAPHCORE_TYPED
 _AS_ONNX = ("DepthToSpace", "Reshape", "Slice")
 GRAPHCORE_OPERATORS = GRAPHCORE_TYPED.union(_AS_ONNX, ["Call"])
 # PopART needs these outputs to be there, whether or not they are read.
-_LEAST_OUTPUTS = {"GroupNormalization": 3, "Ctc": 2}
+_LEAST_OUTPUTS = {"GroupNormalization": 3, "Ctc": 2, "ReduceMedian": 2, "Sort": 2}
+# It has no default for these: an activation, filled with zeros.
+_DEFAULTS = {"Init": {"tensor_type": 0, "init_type": 1}}
 
 
 def rule_for(node: Node, custom_ops: Mapping[str, Any]) -> Rule | None:
@@ -43,6 +45,7 @@ def rule_for(node: Node, custom_ops: Mapping[str, Any]) -> Rule | None:
 def _graphcore(site: Site, *inputs: Value | None, **attrs: Any) -> tuple[Value, ...]:
     if site.op == "Detach" and inputs[0] and not inputs[0].is_float:
         return (inputs[0],)
+    attrs = {**_DEFAULTS.get(site.op, {}), **attrs}
     count = max(len(site.node.outputs), _LEAST_OUTPUTS.get(site.op, 0))
     names = [value.name if value else "" for value in inputs]
     return tuple(

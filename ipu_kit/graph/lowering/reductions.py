@@ -34,9 +34,13 @@ def extreme(op: str, x: Value, axes: Sequence[int], keepdims: int) -> Value:
         return x.reduce(op, axes, keepdims)
     peak = x.reduce(op, axes, keepdims=1)
     ties = x.equals(peak).cast(x.dtype).reduce("Sum", axes, keepdims)
-    peak = peak.reshape(ties.shape)
-    finite = _finite(peak)
-    return peak.detach() + (finite - finite.detach()) / ties
+    return shared_among(ties, peak.reshape(ties.shape))
+
+
+def shared_among(ties: Value, x: Value) -> Value:
+    """`x`, with its gradient divided by `ties`."""
+    finite = _finite(x)
+    return x.detach() + (finite - finite.detach()) / ties
 
 
 def _log_sum_exp(x: Value, axes: Sequence[int], keepdims: int) -> Value:
@@ -110,7 +114,7 @@ def arg_extreme(
     return x.shape[axis] - 1 - found if select_last_index else found
 
 
-@rule("TopK", note="`k` fixed")
+@rule("TopK", note="`k` fixed; unless it is the whole axis, an IPU takes equal elements in any order")
 def top_k(
     site: Site, x: Value, k: Value | int, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Value, Value]:
@@ -141,13 +145,19 @@ def log_cum_sum_exp(site: Site, x: Value, *, axis: int = 0) -> Value:
 
 @rule("CumProd", note="`axis` fixed")
 def cum_prod(site: Site, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
-    along = x.axis(ints(axis, "axis")[0])
-    x = _running(Value.__mul__, x.flip(along) if reverse else x, along)
-    x = pad(x, {along: (1, -1)}, 1) if exclusive else x
-    return x.flip(along) if reverse else x
+    return scan(Value.__mul__, 1, x, x.axis(ints(axis, "axis")[0]), exclusive, reverse)
+
+
+def scan(
+    combine: Callable[[Value, Value], Value], neutral: int, x: Value, axis: int, exclusive: int, reverse: int
+) -> Value:
+    x = _running(combine, x.flip(axis) if reverse else x, axis)
+    x = pad(x, {axis: (1, -1)}, neutral) if exclusive else x
+    return x.flip(axis) if reverse else x
 
 
 def _running(combine: Callable[[Value, Value], Value], x: Value, axis: int) -> Value:
+    """An inclusive scan."""
     length, reach = x.shape[axis], 1
     while reach < length:  # each round doubles the span that every element covers
         combined = combine(x.slice(axis, reach, length), x.slice(axis, 0, length - reach))

@@ -8,20 +8,19 @@ refused. It returns a tensor, or a tuple of them if there are several outputs. A
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Callable, TypeVar
+from typing import Any, Callable, Protocol, TypeVar
 
 import numpy as np
 import numpy.typing as npt
+from onnx import NodeProto
 
 from ipu_kit.graph.dtypes import Unsupported
+from ipu_kit.graph.emitter import Emitter
 from ipu_kit.graph.ir import Node
 from ipu_kit.graph.lowering.compile_time import evaluate
 from ipu_kit.graph.lowering.value import Value
-
-if TYPE_CHECKING:
-    from ipu_kit.graph.lowering.walk import Walk
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -46,10 +45,27 @@ def rule(*ops: str, note: str = "") -> Callable[[Function], Function]:
     return register
 
 
+class Context(Protocol):
+    """What a rule may ask of the walk that applies it."""
+
+    emitter: Emitter
+    opset: int
+
+    def is_read(self, name: str) -> bool: ...
+
+    def run_body(
+        self,
+        nodes: Iterable[NodeProto],
+        arguments: dict[str, Any],
+        outputs: Sequence[str],
+        opset: int | None = None,
+    ) -> list[Any]: ...
+
+
 @dataclass(frozen=True)
 class Site:
     node: Node
-    walk: Walk
+    walk: Context
 
     @property
     def op(self) -> str:

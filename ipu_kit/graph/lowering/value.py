@@ -108,12 +108,11 @@ class Value:
 
     def reshape(self, shape: Sequence[int]) -> Value:
         shape = resolve_shape(self.emitter.type(self.name), shape, zero_copies=False)
-        source, before = self.name, self.producer
+        source, before, origin = self.name, self.producer, self.emitter.origin
         if (
             shape != self.shape
             and before
-            and before.op == "Reshape"
-            and before.scope is self.emitter.origin.scope
+            and (before.op, before.scope, before.placement) == ("Reshape", origin.scope, origin.placement)
         ):
             source = before.inputs[0]
         return self.named(self.emitter.reshape(source, shape))
@@ -198,16 +197,16 @@ class Value:
     def equals(self, other: Operand) -> Value:
         return self._widened_op("Equal", other)
 
-    def __lt__(self, other: Value | int) -> Value:
+    def __lt__(self, other: Value | float) -> Value:
         return self._widened_op("Less", other)
 
-    def __gt__(self, other: Value | int) -> Value:
+    def __gt__(self, other: Value | float) -> Value:
         return self._widened_op("Greater", other)
 
-    def __le__(self, other: Value | int) -> Value:
+    def __le__(self, other: Value | float) -> Value:
         return (self < other) | self.equals(other) if self.is_float else ~(self > other)
 
-    def __ge__(self, other: Value | int) -> Value:
+    def __ge__(self, other: Value | float) -> Value:
         return self.like(other) <= self
 
     def __add__(self, other: Operand) -> Value:

@@ -138,24 +138,10 @@ class Walk:
         return foreign.rule_for(node, self.custom_ops) or standard or functions.rule_for(node, self.opset)
 
     def _adopt(self, node: Node, results: Sequence[Any], start: int) -> None:
-        """Gives the nodes from `start` on the source's output names, and its attributes for PopART."""
-        graph = self.emitter.graph
-        made = graph.nodes[start:]
-        fresh = {name for new in made for name in new.outputs}
-        names: dict[str, str] = {}
-        for name, result in zip(node.outputs, results):
-            if name and isinstance(result, Value) and result.name in fresh:
-                result = result.named(names.setdefault(result.name, name))
+        tensors = [result.name if isinstance(result, Value) else "" for result in results]
+        for name, result, tensor in zip(node.outputs, results, self.emitter.adopt(start, node, tensors)):
             if name:
-                self.bound[name] = result
-        graph.types.update({new: graph.types[old] for old, new in names.items()})
-        extra = {name: value for name, value in node.attrs.items() if name.startswith("__")}
-        del graph.nodes[start:]
-        for new in made:
-            inputs, outputs = (
-                tuple(names.get(name, name) for name in side) for side in (new.inputs, new.outputs)
-            )
-            self.emitter.keep(replace(new, inputs=inputs, outputs=outputs, attrs={**extra, **new.attrs}))
+                self.bound[name] = result.named(tensor) if tensor else result
 
     def _give_up(self, node: Node, problem: Problem | None) -> None:
         """Keeps the node as it is, with output types if ONNX can tell them, so that the walk can go on."""

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ipu_kit.emulator.engine.definition import Call, Kernel, Stacking, graphcore_op, onnx_op
+from ipu_kit.emulator.engine.ops.derivatives import with_backward
 
 
 def index_error(indices: Tensor, size: int) -> IndexError:
@@ -108,7 +109,17 @@ def scatter_reduce(call: Call) -> Kernel:
             return start.scatter(axis, positions, x[window])
         return start.scatter_reduce(axis, positions, x[window], reduction, include_self=initial is not None)
 
-    return Kernel(run, [result])
+    def backward(gradient: Tensor, y: Tensor, x: Tensor, positions: Tensor, *initial: Tensor) -> list[Tensor]:
+        """Every tie gets the whole gradient, and a product's is divided by each factor, zero or not."""
+        positions = positions.long().reshape(aligned).expand(used)
+        share = torch.div if name == "mul" else torch.eq
+        for_x = gradient.gather(axis, positions) * share(y.gather(axis, positions), x)
+        return [for_x, positions, *(gradient * share(y, each) for each in initial)]
+
+    kernel = Kernel(with_backward(call, run, backward) if name in ("max", "min", "mul") else run, [result])
+    if used != list(data.shape):
+        kernel.device_gradient_refusal = "PopART differentiates it only if the indices have the data's shape"
+    return kernel
 
 
 @onnx_op("OneHot")

@@ -1,0 +1,141 @@
+"""Masks that PopART applies by multiplying. Zero times infinity is NaN there, where torch selects and gets zero.
+
+The forms that select cost more, so they are used where the graph shows that an infinity can arrive.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Callable
+
+import numpy as np
+
+from ipu_kit.graph import folding, ops
+from ipu_kit.graph.dtypes import FLOAT32, limits
+from ipu_kit.graph.ir import Node, TensorType
+from ipu_kit.graph.legalize.rewriting import Form, Survey, again, limits_of
+from ipu_kit.graph.lowering.value import Value
+from ipu_kit.graph.shapes import Operands
+
+# Where each one's gradient is infinite or undefined.
+_POLES: dict[str, Callable[[float], bool]] = {
+    **dict.fromkeys(("Log", "Sqrt"), lambda x: x <= 0),
+    **dict.fromkeys(("Acos", "Asin", "Atanh"), lambda x: abs(x) >= 1),
+    "Acosh": lambda x: x <= 1,
+    "Log1p": lambda x: x <= -1,
+    "Reciprocal": lambda x: x == 0,
+}
+_MOVES = (ops.VIEWS - {"Detach"}) | ops.MAYBE_VIEWS | {"Cast", "Dropout", "Gather"}
+# Their results are finite for any input that a working model has.
+_FINITE = ops.PRODUCTS | ops.NORMS | {"Sigmoid", "Softmax", "Tanh"}
+
+
+def pick(survey: Survey, node: Node) -> Form | None:
+    if not limits_of(node):
+        return None
+    if node.op == "Nll":
+        takes_logs = node.attrs.get("inputIsLogProbability")
+        return _finite_nll if takes_logs and _may_be_infinite(survey, node.inputs[0]) else None
+    if node.op not in _SELECTING or not survey.is_differentiated(node):
+        return None
+    fills = [0.0] if node.op == "Relu" else [survey.scalar(name) for name in node.inputs]
+    singular = any(fill is not None and _meets_pole(survey, node.outputs[0], fill) for fill in fills)
+    return _SELECTING[node.op] if singular else None
+
+
+def _finite_nll(node: Node, logs: Value, labels: Value) -> list[Value]:
+    return again(node, logs.equals(-np.inf).where(limits(logs.dtype)[0], logs), labels)
+
+
+def _may_be_infinite(survey: Survey, name: str) -> bool:
+    """Whether a mask, a logarithm or the host's own data gets here without passing a layer."""
+    graph, pending, seen = survey.graph, [name], {name}
+    while pending:
+        name = pending.pop()
+        node = survey.producers.get(name)
+        if node is None:
+            value = graph.weights[name].value if name in graph.weights else graph.constants.get(name)
+            # The sum of a few finite masks overflows.
+            if value is None or np.abs(value).max(initial=0) > limits(graph.types[name].dtype)[1] / 4:
+                return True
+        elif node.op in ("Log", "Log1p"):
+            return True
+        elif node.op not in _FINITE:
+            sources = {each for each in node.inputs if each and graph.types[each].is_float} - seen
+            seen |= sources
+            pending += sources
+    return False
+
+
+def _select(keep: Value, chosen: Value, other: Value) -> Value:
+    """Where, with x to the power of 1 or 0 for x. Pow's is the one gradient that PopART masks by selecting."""
+
+    def guarded(x: Value, mask: Value) -> Value:
+        return x if x.array is not None else x.op("Pow", mask.cast(x.dtype))
+
+    return keep.where(guarded(chosen, keep), guarded(other, ~keep))
+
+
+def _bound(node: Node, a: Value, b: Value) -> Value:
+    x, bound = (a, b) if b.scalar is not None else (b, a)
+    return _select(x < bound if node.op == "Max" else x > bound, bound, x)
+
+
+def _clip(node: Node, x: Value, *bounds: Value | None) -> Value:
+    for bound, is_beyond in zip(bounds, (Value.__le__, Value.__ge__)):
+        x = _select(is_beyond(x, bound.cast(x.dtype)), bound.cast(x.dtype), x) if bound else x
+    return x
+
+
+_SELECTING: dict[str, Form] = {
+    "Clip": _clip,
+    "Max": _bound,
+    "Min": _bound,
+    "Relu": lambda node, x: _clip(node, x, x.constant(0)),
+    "Where": lambda node, *inputs: _select(*inputs),
+}
+
+
+def _meets_pole(survey: Survey, name: str, fill: float) -> bool:
+    """Constant propagation: follows the value that masked positions hold, for as long as it is known."""
+    pending, seen = [(name, fill, False)], set()
+    while pending:
+        name, value, reduced = pending.pop()
+        for node in survey.consumers[name]:
+            if math.isnan(value) and node.op in ("IsNaN", "Where"):
+                return True  # The softmax of a row that is all masked, which the model then repairs.
+            if (node, name, str(value)) in seen or not survey.is_differentiated(node):
+                continue
+            seen.add((node, name, str(value)))
+            # A row that is all masked is of use only if the result is finite, as its norm is.
+            if _is_pole(survey, node, name, value) and (not reduced or node.op in ("Pow", "Sqrt")):
+                return True
+            now_reduced = reduced or node.op in ops.REDUCTIONS
+            pending += [(node.outputs[0], each, now_reduced) for each in _result(survey, node, name, value)]
+    return False
+
+
+def _is_pole(survey: Survey, node: Node, name: str, value: float) -> bool:
+    if node.op == "Div":
+        return value == 0 and name == node.inputs[1]
+    if node.op == "Pow":
+        return value == 0 and name == node.inputs[0] and (survey.scalar(node.inputs[1]) or 0) < 1
+    return node.op in _POLES and _POLES[node.op](value)
+
+
+def _result(survey: Survey, node: Node, name: str, value: float) -> Iterator[float]:
+    """What the node makes of `value` in `name`, if that is known."""
+    values = [value if each == name else survey.scalar(each) for each in node.inputs]
+    if node.op in _MOVES or (value == 0 and node.op in ops.REDUCTIONS):
+        yield value
+    elif node.op in ops.SOFTMAXES and value == -math.inf:
+        yield math.nan
+    elif node.op in ops.ELEMENTWISE and None not in values and folding.can_fold(node.op, node.domain):
+        scalar = TensorType(FLOAT32, ())
+        operands = Operands(
+            [scalar] * len(values), [np.asarray(each, FLOAT32) for each in values], node.attrs
+        )
+        yield folding.fold(node.op, node.domain, operands, [scalar])[0].item()
+    elif (value, node.op) in ((0, "Mul"), (0, "Div"), (-math.inf, "Add"), (-math.inf, "Sub")):
+        yield from [value] if node.op in ("Add", "Mul") or name == node.inputs[0] else []
