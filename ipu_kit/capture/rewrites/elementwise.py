@@ -95,6 +95,11 @@ def full_like(input: Tensor, fill_value: Tensor, dtype: torch.dtype | None = Non
     return full(input.shape, fill_value, dtype or input.dtype)
 
 
+@rewrites("linspace")
+def linspace(start: Any, end: Any, steps: int, **_: Any) -> Tensor:
+    return start + (end - start) * (torch.arange(steps) / max(steps - 1, 1))
+
+
 @rewrites("tensor")
 def tensor(data: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     """`torch.tensor` copies values out of the tensors that it is given, and leaves their gradients behind."""

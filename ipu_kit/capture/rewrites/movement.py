@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -129,6 +130,15 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = 
     return (
         functional.pad(input, [max(width, 0) for width in pad], value=value) if mode == "constant" else input
     )
+
+
+REWRITES.update(
+    {
+        f"{name}_pad{rank}d": partial(pad, mode=mode)
+        for name, mode in (("reflection", "reflect"), ("replication", "replicate"))
+        for rank in (1, 2, 3)
+    }
+)
 
 
 @rewrites("index_select")

@@ -178,6 +178,18 @@ def interpolate(
     return input
 
 
+def _upsample(mode: str, input: Tensor, size: Any, *rest: Any) -> Any:
+    """The operators behind `interpolate`, called directly with a size or with a list of factors."""
+    options, scales = ({}, rest) if mode == "nearest" else ({"align_corners": rest[0]}, rest[1:])
+    if size is not None and any(scales):
+        return NotImplemented
+    return interpolate(input, size, scales[0] if size is None else None, mode, **options)
+
+
+_UPSAMPLINGS = "nearest1d nearest2d nearest3d linear1d bilinear2d bicubic2d trilinear3d"
+REWRITES.update({f"upsample_{name}": partial(_upsample, name[:-2]) for name in _UPSAMPLINGS.split()})
+
+
 @rewrites("affine_grid_generator")
 def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool) -> Tensor:
     rank = len(size) - 2

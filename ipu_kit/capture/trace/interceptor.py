@@ -115,8 +115,8 @@ class Interceptor(TorchFunctionMode):
             if log:
                 operators, log[:] = list(log), []
                 if any(isinstance(operator.result, (bool, int, float)) for operator in operators):
-                    self._findings.report(f"Compiled code before this line {_READS_A_VALUE}", _VALUE_FIX)
-                self.recorder.replay(operators, "An extension or a TorchScript module")
+                    self._findings.report(f"An extension before this line {_READS_A_VALUE}", _VALUE_FIX)
+                self.recorder.replay(operators, "An extension's function")
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

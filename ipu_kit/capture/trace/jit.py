@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -17,19 +17,27 @@ from ipu_kit.capture.tensors import patched
 def as_if_tracing() -> Iterator[None]:
     """In this thread, `torch.jit.is_tracing()` is true, and a scripted function runs as the Python that it was."""
     thread = threading.get_ident()
-    stock_is_tracing, stock_call = torch._C._is_tracing, torch.jit.ScriptFunction.__call__
+    stock_is_tracing = torch._C._is_tracing
 
     def is_tracing() -> bool:
         return threading.get_ident() == thread or stock_is_tracing()
 
-    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() != thread:
-            return stock_call(function, *args, **kwargs)
-        if not hasattr(function, "_torchdynamo_inline"):  # where torch keeps the original
-            message = f"The TorchScript function {function.name}() has no Python source to trace."
-            raise Refusal(message, "Call the Python function that it was made from.")
-        return function._torchdynamo_inline(*args, **kwargs)
+    def inlining(stock_call: Any) -> Any:
+        def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != thread:
+                return stock_call(function, *args, **kwargs)
+            if not hasattr(function, "_torchdynamo_inline"):  # where torch keeps the original
+                message = (
+                    f"{function.name}() is compiled with TorchScript, and has no Python source to trace."
+                )
+                raise Refusal(message, "Call the Python function or the module that it was made from.")
+            return function._torchdynamo_inline(*args, **kwargs)
 
-    # Below `torch.jit.is_tracing`, so that a name imported from there sees it too.
-    with patched(torch._C, _is_tracing=is_tracing), patched(torch.jit.ScriptFunction, __call__=call):
+        return call
+
+    with ExitStack() as stack:
+        # Below `torch.jit.is_tracing`, so that a name imported from there sees it too.
+        stack.enter_context(patched(torch._C, _is_tracing=is_tracing))
+        for compiled in (torch._C.ScriptFunction, torch._C.ScriptMethod):
+            stack.enter_context(patched(compiled, __call__=inlining(compiled.__call__)))
         yield
