@@ -44,6 +44,9 @@ class Bundle:
             first = self._notes.get("training") or self._notes["inference"]
             # A named loss is added at the build, so its target is not among these. A traced loss's is.
             self.input_names: list[str] = [port["name"] for port in first["inputs"]]
+            self.float_inputs = tuple(
+                port["name"] for port in first["inputs"] if "float" in port["host_dtype"]
+            )
             self.micro_batch_size: int | None = next(
                 iter(first["types"][first["inputs"][0]["tensor"]][1]), None
             )

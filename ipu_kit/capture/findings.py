@@ -20,6 +20,7 @@ STATE_FIX = (
     "Keep the state in a buffer (register_buffer) that has a fixed shape and dtype, or keep it fixed "
     "(for a stock layer, put it in eval mode)."
 )
+UINT8_FIX = "If the uint8 values are pixels, convert them in the data or in forward, as with x.float() / 255."
 SHAPE_FIX = "Keep the shape fixed: use torch.where, masked_fill or topk, or pad and pass a mask."
 _LIBRARY_FIX = (
     "The line is in an installed library, so look for a way round it: a setting of the model, "
@@ -65,4 +66,6 @@ def raise_failure(
         reason = str(error).strip().split("\n")[0].rstrip(".")
         message = f"{culprit} fails on the example ({given}) with {type(error).__name__}: {reason}."
         fix = "Check the inputs' order, shapes and dtypes against a call in eager PyTorch."
+        if any(dtype_name(x.dtype) == "uint8" and x.dim() > 1 for x in examples.values()):
+            fix = f"{UINT8_FIX} {fix}"
     raise_problems([*earlier, Problem("capture", message, fix, scope, source)])

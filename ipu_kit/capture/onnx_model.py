@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx.inliner
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import ModelProto, NodeProto, ValueInfoProto, external_data_helper
 
 from ipu_kit import spec
@@ -45,7 +45,7 @@ def capture_onnx(
 ) -> Graph:
     """`inputs` is one micro-batch. Without it, the model's own shapes are used."""
     model = _load(source)
-    infos = declared_inputs(model)
+    infos = _fed_inputs(model)
     examples = _by_name(inputs, [info.name for info in infos])
     symbols: dict[str, int] = {}
     types = {
@@ -63,9 +63,12 @@ def capture_onnx(
 
 def declared_inputs(source: Any) -> list[ValueInfoProto]:
     """The inputs that a caller has to feed."""
-    body = _parse(source)[0].graph
-    stored = {name for name, _ in initializers(body)}
-    return [info for info in body.input if info.name not in stored]
+    return _fed_inputs(_parse(source)[0])
+
+
+def _fed_inputs(model: ModelProto) -> list[ValueInfoProto]:
+    stored = {name for name, _ in initializers(model.graph)}
+    return [info for info in model.graph.input if info.name not in stored]
 
 
 def _load(source: Any) -> ModelProto:
@@ -97,6 +100,7 @@ def _parse(source: Any) -> tuple[ModelProto, Path, str]:
     """The model, the folder of its external data, and what to call it."""
     folder, name = Path.cwd(), "The model"
     if isinstance(source, ModelProto):
+        _refuse_broken_text(source, name)
         return source, folder, name
     if isinstance(source, (str, os.PathLike)):
         folder, name = Path(source).resolve().parent, f"The file {source}"
@@ -110,9 +114,28 @@ def _parse(source: Any) -> tuple[ModelProto, Path, str]:
         kinds = "a torch.nn.Module, an ONNX model (a path, bytes or a ModelProto) or a PopART Builder"
         raise ModelError(f"The model must be {kinds}, not {type(source).__name__}.")
     try:
-        return ModelProto.FromString(bytes(source)), folder, name
+        model = ModelProto.FromString(bytes(source))
     except DecodeError as error:
         raise ModelError(f"{name} is not an ONNX model, or is cut short.") from error
+    _refuse_broken_text(model, name)
+    return model, folder, name
+
+
+def _refuse_broken_text(message: Any, name: str) -> None:
+    """protobuf hands out bytes for a string that is not UTF-8."""
+    fields = message.DESCRIPTOR.fields  # ListFields would copy the weights.
+    for field in (field for field in fields if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE)):
+        value = getattr(message, field.name)
+        is_single = isinstance(value, (str, bytes, Message))
+        if field.name == "doc_string" or (is_single and not message.HasField(field.name)):
+            continue
+        for item in [value] if is_single else value:
+            if isinstance(item, bytes):
+                raise ModelError(
+                    f"{name} is damaged: the {field.name} {item!r} is not text. Copy or export it again."
+                )
+            if isinstance(item, Message):
+                _refuse_broken_text(item, name)
 
 
 def _by_name(inputs: Any, names: list[str]) -> Mapping[str, np.ndarray]:

@@ -14,7 +14,8 @@ from torch import Tensor
 from ipu_kit.capture.dataflow import Dataflow
 from ipu_kit.capture.findings import STATE_FIX, Findings, raise_failure
 from ipu_kit.capture.module.carried_state import CarriedState
-from ipu_kit.capture.module.checks import ModuleChecks, preserved_generators
+from ipu_kit.capture.module.checks import ModuleChecks
+from ipu_kit.capture.module.generators import DrawWatch, preserved_generators
 from ipu_kit.capture.module.outputs import named_outputs, unused_name
 from ipu_kit.capture.module.shared_statistics import separate_statistics
 from ipu_kit.capture.module.state import ModelState, traced_copy
@@ -113,6 +114,7 @@ class _Capture:
             memory.from_meta = slot.is_weight and slot.original.is_meta
         self._inputs = self._fresh_inputs()
         self._checks = ModuleChecks(module, self._findings, self._inputs if batched else {})
+        self._draws = DrawWatch(module)
         self._carried = CarriedState(module, self._flow)
         self._host_floats = _host_floats(
             [
@@ -175,6 +177,8 @@ class _Capture:
 
         with self._state.swapped(self._training):
             graph.problems += self._carried.problems_on_repeat(repeat)
+        with self._state.swapped(self._training):
+            graph.problems += self._draws.problems(repeat, self._flow)
         return graph
 
     def _named_results(self, result: Any, loss: Callable[..., Any] | None, target: str) -> dict[str, Tensor]:
@@ -205,6 +209,7 @@ class _Capture:
                 )
                 stack.enter_context(self._tracker.installed())
                 stack.enter_context(self._checks.installed())
+                stack.enter_context(self._draws.installed())
                 stack.enter_context(captured_functions(interceptor))
                 stack.enter_context(as_if_tracing())
                 stack.enter_context(self._flow)

@@ -9,12 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from onnx import TensorProto
 
 from ipu_kit.capture.bundle import Bundle
 from ipu_kit.capture.onnx_model import declared_inputs
 from ipu_kit.errors import ConfigError, ModelError, near_matches
 from ipu_kit.job.schema import Model
 from ipu_kit.job.user_code import blamed_on, call_factory
+
+_ONNX_FLOATS = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Signature:
     takes_any_count: bool = False
     takes_float64: bool = False
     rows: int | None = None
+    floats: tuple[str, ...] = ()  # the inputs that a graph declares as floats
 
 
 def load_model(section: Model) -> Any:
@@ -76,7 +80,12 @@ def _from_hugging_face(name: str, class_name: str, args: dict[str, Any]) -> torc
 def signature_of(model: Any, target: str | None = None) -> Signature:
     if isinstance(model, Bundle):  # For inference it can do without `target`.
         names = tuple(model.input_names)
-        return Signature(names, tuple(name for name in names if name != target), rows=model.micro_batch_size)
+        return Signature(
+            names,
+            tuple(name for name in names if name != target),
+            rows=model.micro_batch_size,
+            floats=model.float_inputs,
+        )
     if isinstance(model, torch.nn.Module):
         return _torch_signature(model)
     return _onnx_signature(model)
@@ -86,9 +95,9 @@ def _onnx_signature(model: Any) -> Signature:
     inputs = declared_inputs(model)
     names = tuple(info.name for info in inputs)
     first_axes = [axis.dim_value for info in inputs for axis in info.type.tensor_type.shape.dim[:1]]
-    return Signature(
-        names, names, takes_float64=True, rows=next((size for size in first_axes if size > 0), None)
-    )
+    rows = next((size for size in first_axes if size > 0), None)
+    floats = tuple(info.name for info in inputs if info.type.tensor_type.elem_type in _ONNX_FLOATS)
+    return Signature(names, names, takes_float64=True, rows=rows, floats=floats)
 
 
 def _torch_signature(model: torch.nn.Module) -> Signature:

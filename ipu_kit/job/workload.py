@@ -12,7 +12,7 @@ import torch
 from ipu_kit.capture.bundle import warn_if_changed
 from ipu_kit.errors import ConfigError, ModelError, Problem, raise_problems
 from ipu_kit.job import settings
-from ipu_kit.job.data.binding import Binding, bind
+from ipu_kit.job.data.binding import Binding, bind, refuse_integers_for_floats
 from ipu_kit.job.data.preview import Preview, preview, report_non_finite
 from ipu_kit.job.data.sources import Sources
 from ipu_kit.job.data.splits import Split, seed_generators
@@ -124,6 +124,7 @@ class Workload:
             binding = bind(split.key, self._in_training_order(list(example)), self._signature, **settled)
         loss = self.loss if binding.to_loss else None
         arguments.update(inputs=binding.inputs(example), loss=loss, target=binding.target)
+        refuse_integers_for_floats(split.key, arguments["inputs"], self._signature)
         if is_new:
             # Inference without a loss still has a result for every other row.
             needs_all = bool(optimizer) or loss is not None

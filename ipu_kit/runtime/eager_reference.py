@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ipu_kit.capture.example import Example
+from ipu_kit.capture.module.generators import preserved_generators
 from ipu_kit.capture.module.outputs import named_outputs
 from ipu_kit.capture.module.state import ModelState, traced_copy
 from ipu_kit.graph.losses import LOSS_OUTPUT
@@ -56,7 +57,7 @@ def run_eager(request: Request, micro_batches: Sequence[Example], trained: Seque
     """In fp32, with dropout off. `trained` names the parameters whose gradients are wanted."""
     module, reference = request.model, Reference()
     state = ModelState(module, trained)
-    with state.swapped(request.training), torch.random.fork_rng(devices=[]), torch.enable_grad():
+    with state.swapped(request.training), preserved_generators(), torch.enable_grad():
         for example in micro_batches:
             with _WithoutDropout(), _recording(module, [] if reference.outputs else reference.module_results):
                 outputs = _forward(request, example)

@@ -4,6 +4,7 @@ import os
 import tracemalloc
 
 import numpy as np
+import onnx.parser
 import pytest
 import torch
 from support.cli import MODEL, rows, run_cli, write_job
@@ -132,7 +133,20 @@ def test_uint8_images_are_named(tmp_path):
     job = write_job(tmp_path, CODE, model={"factory": "model.py:convolution"}, data={"train": "train.npz"})
     np.savez(tmp_path / "train.npz", x=np.ones((9, 1, 2, 2), "u1"), y=np.ones(9, "i8"))
     (problem,) = run_cli("check", job, "--json").json["problems"]
-    assert "uint8" in problem["message"]
+    assert "uint8" in problem["message"] and "255" in problem["fix"]
+
+
+@pytest.mark.parametrize("model", ["{bundle: b}", "{onnx: m.onnx}"])
+def test_a_graph_is_not_compiled_for_rows_that_it_would_refuse(tmp_path, model):
+    job = write_job(tmp_path)
+    run_cli("export", job, "-o", tmp_path / "b")
+    text = '<ir_version: 6, opset_import: ["": 11]> g (float[4, 6] x) => (float[4, 6] y) { y = Relu(x) }'
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
+    np.savez(tmp_path / "bytes.npz", np.ones((9, 6), "u1"))
+    result = run_cli("infer", job, f"model={model}", "-i", tmp_path / "bytes.npz")
+    assert (
+        result.code == 1 and "gives uint8 to the float input" in result.err and "Compiling" not in result.err
+    )
 
 
 def test_boolean_labels_have_an_accuracy(tmp_path):

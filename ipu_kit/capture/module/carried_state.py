@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ipu_kit.capture.dataflow import Dataflow
 from ipu_kit.capture.findings import STATE_FIX
-from ipu_kit.capture.module.checks import preserved_generators
+from ipu_kit.capture.module.generators import preserved_generators
 from ipu_kit.capture.module.outputs import named_outputs
 from ipu_kit.capture.sites import forward_line, source_line
 from ipu_kit.capture.tensors import patched

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ipu_kit.capture.findings import Findings
-from ipu_kit.capture.sites import forward_line
 from ipu_kit.capture.tensors import patched, tensors_in
-from ipu_kit.errors import Problem
 
 
 class ModuleChecks:
@@ -23,8 +19,6 @@ class ModuleChecks:
         self._findings = findings
         self._input_names = {id(tensor): name for name, tensor in batched_inputs.items()}
         self._hooked: set[nn.Module] = set()
-        self._running: list[nn.Module] = []
-        self._generators = _generator_positions()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -34,12 +28,9 @@ class ModuleChecks:
                     self._hooked.add(module)
                     cleanup.enter_context(patched(module, _backward_hooks={}, _backward_pre_hooks={}))
                 cleanup.enter_context(module.register_forward_pre_hook(self._before, with_kwargs=True))
-                cleanup.enter_context(module.register_forward_hook(self._after))
             yield
 
     def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        self._check_generators()
-        self._running.append(module)
         self._check_layout(module, next(tensors_in((args, kwargs)), None))
         if module in self._hooked and _has_gradient(module, args):
             message = "This module has a backward hook, which would not run on the device."
@@ -50,10 +41,6 @@ class ModuleChecks:
             )
             self._findings.report(message, "Give it a momentum, or put it in eval mode.")
 
-    def _after(self, *_: Any) -> None:
-        self._check_generators()
-        self._running.pop()
-
     def _check_layout(self, module: nn.Module, first: Tensor | None) -> None:
         if _is_sequence_first(module) and id(first) in self._input_names:
             name = self._input_names.pop(id(first))
@@ -61,35 +48,6 @@ class ModuleChecks:
                 f"{type(module).__name__} takes axis 0 of input '{name}' for the sequence, but that is the batch.",
                 "Build the layer with batch_first=True, or transpose the input inside forward.",
             )
-
-    def _check_generators(self) -> None:
-        previous, self._generators = self._generators, _generator_positions()
-        if previous == self._generators or not self._running or _draws_in_vain(self._running[-1]):
-            return
-        module = self._running[-1]
-        message = "forward draws from Python's or NumPy's random numbers. A static graph would keep one draw."
-        fix = "Draw with torch.rand or torch.randn, or before the model, or turn this augmentation off."
-        self._findings.add(Problem("capture", message, fix, self._paths[module], forward_line(module)))
-
-
-@contextmanager
-def preserved_generators() -> Iterator[None]:
-    """Leave the global random numbers of torch, NumPy and Python where they were."""
-    with torch.random.fork_rng(devices=[]), ExitStack() as cleanup:
-        cleanup.callback(random.setstate, random.getstate())
-        cleanup.callback(np.random.set_state, np.random.get_state())
-        yield
-
-
-def _generator_positions() -> tuple[Any, ...]:
-    state: Any = np.random.get_state()
-    return random.getstate(), state[1].tobytes(), state[2:]
-
-
-def _draws_in_vain(module: nn.Module) -> bool:
-    """Older transformers draw for LayerDrop even when it is off."""
-    rate = getattr(module, "layerdrop", getattr(getattr(module, "config", None), "layerdrop", None))
-    return rate is not None and hasattr(module, "layers") and not (rate and module.training)
 
 
 def _is_sequence_first(module: nn.Module) -> bool:

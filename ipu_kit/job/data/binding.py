@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 import numpy as np
 
-from ipu_kit.errors import ConfigError, near_matches
+from ipu_kit.errors import ConfigError, Problem, near_matches, raise_problems
 from ipu_kit.job.data.splits import Batch
 from ipu_kit.job.models import Signature
 
@@ -66,6 +66,19 @@ def bind(
             "Add one, as in `loss: cross_entropy`."
         )
     return Binding(tuple(others), _by_name(key, others, model), labels, False, model.takes_float64)
+
+
+def refuse_integers_for_floats(key: str, inputs: Any, model: Signature) -> None:
+    """A graph's input types are fixed, and `run` would refuse these only after the compile."""
+    arrays = inputs if isinstance(inputs, dict) else dict(zip(model.names, inputs))
+    problems = []
+    for name, array in arrays.items():
+        if name in model.floats and array.dtype.kind != "f":
+            fix = "Save it as float32" + (
+                ", and divide pixels by 255 as in training." if array.dtype == "uint8" else "."
+            )
+            problems.append(Problem("data", f"{key} gives {array.dtype} to the float input {name!r}.", fix))
+    raise_problems(problems)
 
 
 def _find_labels(
