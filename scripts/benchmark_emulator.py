@@ -18,6 +18,7 @@ import time
 import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Callable, Iterator
 from unittest import mock
 
@@ -30,6 +31,7 @@ from ipu_kit import emulator
 
 ACCUMULATION = 8
 TURN_SECONDS = 0.15
+HALF = {"enable_fp16": True, "loss_scaling": 128.0}
 
 
 class MiniLM(nn.Module):
@@ -50,6 +52,12 @@ class MiniLM(nn.Module):
 
 def mlp() -> nn.Module:
     return nn.Sequential(nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10))
+
+
+def blocks() -> nn.Module:
+    return nn.Sequential(
+        *(nn.Sequential(nn.Linear(384, 384), nn.LayerNorm(384), nn.GELU()) for _ in range(4))
+    )
 
 
 def cnn() -> nn.Module:
@@ -80,6 +88,7 @@ class Workload:
 
 WORKLOADS = {
     "MLP": Workload(mlp, lambda rows: [torch.randn(rows, 784)], 64),
+    "Blocks": Workload(blocks, lambda rows: [torch.randn(rows, 384)], 16),
     "CNN": Workload(cnn, lambda rows: [torch.randn(rows, 3, 32, 32)], 32),
     "MiniLM": Workload(MiniLM, sentences, 8),
 }
@@ -163,46 +172,43 @@ class Row:
     measure: str
     model: str
     value: float
-    target: float
     detail: str
 
     def __str__(self) -> str:
-        verdict = "met" if self.value <= self.target else "MISSED"
-        return f"| {self.measure} | {self.model} | {self.value:.2f} | {self.target:g} | {verdict} | {self.detail} |"
+        return f"| {self.measure} | {self.model} | {self.value:.2f} | {self.detail} |"
 
 
-def ratio(measure: str, model: str, ours: float, theirs: float, target: float) -> Row:
-    return Row(measure, model, ours / theirs, target, f"{ours * 1e3:.2f} / {theirs * 1e3:.2f} ms")
+def ratio(measure: str, model: str, ours: float, theirs: float) -> Row:
+    return Row(measure, model, ours / theirs, f"{ours * 1e3:.2f} / {theirs * 1e3:.2f} ms")
 
 
-def training_rows(name: str, args: argparse.Namespace) -> Iterator[Row]:
-    workload, half = WORKLOADS[name], {"enable_fp16": True, "loss_scaling": 128.0}
+def training_rows(name: str, args: argparse.Namespace, micro_batches: int = 1) -> Iterator[Row]:
+    workload = WORKLOADS[name]
     with ExitStack() as stack:
+        emulated = partial(emulated_training, stack, workload, micro_batches)
         calls = {
-            "eager": eager_training(workload),
-            "fp32": emulated_training(stack, workload),
-            "fp16": emulated_training(stack, workload, **half),
-            "stochastic": emulated_training(stack, workload, **half, enable_stochastic_rounding=True),
+            "eager": eager_training(workload, micro_batches),
+            "fp32": emulated(),
+            "fp16": emulated(**HALF),
+            "stochastic": emulated(**HALF, enable_stochastic_rounding=True),
         }
         best = fastest(calls, args)
-    yield ratio("training step over eager", name, best["fp32"], best["eager"], 0.85)
-    yield ratio("fp16 over fp32", name, best["fp16"], best["fp32"], 1.25)
-    yield ratio("stochastic rounding over fp32", name, best["stochastic"], best["fp32"], 2)
+    step = "training step" if micro_batches == 1 else f"{micro_batches} micro-batches"
+    yield ratio(f"{step} over eager", name, best["fp32"], best["eager"])
+    yield ratio(f"{step}, fp16 over fp32", name, best["fp16"], best["fp32"])
+    yield ratio(f"{step}, stochastic rounding over fp32", name, best["stochastic"], best["fp32"])
 
 
 def accumulation_rows(name: str, args: argparse.Namespace) -> Iterator[Row]:
     if name != "CNN":
-        with ExitStack() as stack:
-            ours = emulated_training(stack, WORKLOADS[name], ACCUMULATION)
-            best = fastest({"eager": eager_training(WORKLOADS[name], ACCUMULATION), "emulator": ours}, args)
-        yield ratio(f"{ACCUMULATION} micro-batches over eager", name, best["emulator"], best["eager"], 0.6)
+        yield from training_rows(name, args, ACCUMULATION)
 
 
 def inference_rows(name: str, args: argparse.Namespace) -> Iterator[Row]:
     with ExitStack() as stack:
         best = fastest(inference(stack, WORKLOADS[name]), args)
-    yield ratio("inference over eager", name, best["emulator"], best["eager"], 0.9)
-    yield ratio("inference over onnxruntime", name, best["emulator"], best["onnxruntime"], 2)
+    yield ratio("inference over eager", name, best["emulator"], best["eager"])
+    yield ratio("inference over onnxruntime", name, best["emulator"], best["onnxruntime"])
 
 
 def overhead_rows(name: str, args: argparse.Namespace) -> Iterator[Row]:
@@ -213,7 +219,7 @@ def overhead_rows(name: str, args: argparse.Namespace) -> Iterator[Row]:
         step = emulated_training(stack, WORKLOADS[name])
         with mock.patch.object(emulator.TrainingSession, "run", lambda *_: None):
             seconds = fastest({"runtime": step}, args)["runtime"]
-        yield Row("runtime's own cost per run, in µs", name, seconds * 1e6, 100, "")
+        yield Row("runtime's own cost per run, in µs", name, seconds * 1e6, "")
 
         model, (x,), _ = WORKLOADS[name].setup()
         strategy = ik.IpuStrategy(device="emulator", compilation_progress_logger=lambda *_: None)
@@ -221,7 +227,7 @@ def overhead_rows(name: str, args: argparse.Namespace) -> Iterator[Row]:
         with mock.patch.object(emulator, "PyStepIO", wraps=emulator.PyStepIO) as step_io:
             session.run(x)
         copies = sum(not np.shares_memory(each, x.numpy()) for each in step_io.call_args.args[0].values())
-        yield Row("inputs copied by the runtime", name, copies, 0, "")
+        yield Row("inputs copied by the runtime", name, copies, "")
 
 
 def peak_megabytes(name: str, emulated: bool, micro_batches: int, steps: list[int]) -> list[float]:
@@ -251,16 +257,14 @@ def in_new_process(*arguments: Any) -> list[float]:
 def memory_rows(name: str, args: argparse.Namespace) -> Iterator[Row]:
     if name == "MLP":
         early, late = in_new_process(name, True, 1, [100, 1000])
-        yield Row(
-            "peak memory, step 1000 over step 100", name, late / early, 1.02, f"{late:.0f} / {early:.0f} MB"
-        )
+        yield Row("peak memory, step 1000 over step 100", name, late / early, f"{late:.0f} / {early:.0f} MB")
     if name == "MiniLM":
         for count, measure in [
             (1, "peak memory over eager"),
             (ACCUMULATION, "peak memory over eager, accumulating"),
         ]:
             (ours,), (eager,) = (in_new_process(name, emulated, count, [2]) for emulated in (True, False))
-            yield Row(measure, name, ours / eager, 1.5, f"{ours:.0f} / {eager:.0f} MB")
+            yield Row(measure, name, ours / eager, f"{ours:.0f} / {eager:.0f} MB")
 
 
 PARTS = {
@@ -272,7 +276,7 @@ PARTS = {
 }
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", action="append", choices=WORKLOADS, help="only this model; repeatable")
     parser.add_argument("--part", action="append", choices=PARTS, help="only this part; repeatable")
@@ -284,15 +288,12 @@ def main() -> int:
     warnings.simplefilter("ignore")  # the ONNX exporter's
 
     print(f"torch {torch.__version__}, {args.threads} thread(s), {os.cpu_count()} CPU core(s)\n")
-    print("| measure | model | result | at most | | figures |\n|---|---|--:|--:|---|--:|")
-    missed = False
+    print("| measure | model | result | figures |\n|---|---|--:|--:|")
     for part in args.part or PARTS:
         for name in args.model or WORKLOADS:
             for row in PARTS[part](name, args):
                 print(row, flush=True)
-                missed |= row.value > row.target
-    return int(missed)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -11,6 +11,8 @@ from ipu_kit.emulator.engine.model import Graph, Node
 # Merging pays while the weights outweigh the activations, so the allowance grows with the weights.
 _BASE_ALLOWANCE = 32 * 2**20
 _ALLOWANCE_PER_WEIGHT_BYTE = 2
+# With fewer weights than this, float16 micro-batches run one by one, and each is rounded exactly by itself.
+_LEAST_WEIGHTS_TO_MERGE_HALVES = 2**16
 
 
 def varying_tensors(graph: Graph) -> set[str]:
@@ -23,7 +25,10 @@ def varying_tensors(graph: Graph) -> set[str]:
 
 
 def largest_group(graph: Graph, varying: set[str], watched: Collection[str]) -> int:
-    """The most micro-batches that may be stacked without changing any result, within a bounded memory."""
+    """The most micro-batches that may be stacked, within a bounded memory. Only rounding may change.
+
+    The gradients of the `watched` tensors are needed for each micro-batch.
+    """
     kernels = {node: define(call_of(graph, node)) for node in graph.nodes}
     if not _may_merge(graph, varying, watched) or not _statistics_are_private(graph, kernels, varying):
         return 1
@@ -40,11 +45,13 @@ def _may_merge(graph: Graph, varying: set[str], watched: Collection[str]) -> boo
         node.op in ("Branch", "CopyVarUpdate") for node in graph.nodes
     ):
         return False
-    if graph.options.stochastic_rounding and any(each.is_half for each in graph.types.values()):
-        return False
     # Merging sums the gradient of a shared tensor before anything can round or anchor one micro-batch's.
     shared = graph.differentiated - varying
-    return not any(name == graph.loss or name in watched or graph.types[name].is_half for name in shared)
+    if any(name == graph.loss or name in watched for name in shared):
+        return False
+    rounded = graph.types if graph.options.stochastic_rounding else shared
+    weights = sum(graph.types[name].size for name in graph.trained)
+    return weights >= _LEAST_WEIGHTS_TO_MERGE_HALVES or not any(graph.types[name].is_half for name in rounded)
 
 
 def _statistics_are_private(graph: Graph, kernels: Mapping[Node, Kernel], varying: set[str]) -> bool:

@@ -23,22 +23,38 @@ from ipu_kit.emulator.engine.storage_types import borrow, to_numpy, without_auto
 from ipu_kit.emulator.engine.updated import store
 
 
-def compile_graph(graph: Graph, progress: Progress | None = None, observed: Collection[str] = ()) -> Program:
-    """Turn a graph into Python over torch. The gradients of the `observed` tensors go to a run's observer."""
+def compile_graph(
+    graph: Graph,
+    progress: Progress | None = None,
+    observed: Collection[str] = (),
+    value_observer: GradientObserver | None = None,
+) -> Program:
+    """Turn a graph into Python over torch.
+
+    The gradients of the `observed` tensors go to a run's observer, and their values to `value_observer`.
+    """
     report, count = progress or (lambda done, total: None), len(graph.nodes)
     total = 2 * count + 1
     check_tensors(graph)
     for done, node in enumerate(graph.nodes, 1):
         check_node(graph, node, define(call_of(graph, node)))
         report(done, total)
-    program = Program(graph, frozenset(observed), lambda share: report(count + int(share * count), total))
+    program = Program(
+        graph, frozenset(observed), value_observer, lambda share: report(count + int(share * count), total)
+    )
     report(total, total)
     return program
 
 
 class Program:
-    def __init__(self, graph: Graph, observed: frozenset[str], report: Callable[[float], None]) -> None:
-        self.graph, self._observed = graph, observed
+    def __init__(
+        self,
+        graph: Graph,
+        observed: frozenset[str],
+        value_observer: GradientObserver | None,
+        report: Callable[[float], None],
+    ) -> None:
+        self.graph, self._observed, self._value_observer = graph, observed, value_observer
         self._watched = [
             name[len(GRADIENT_PREFIX) :] for name in graph.anchors if name.startswith(GRADIENT_PREFIX)
         ]
@@ -52,13 +68,14 @@ class Program:
 
         self._fused = fuse(graph, keep={*self._results, *observed})
         varying = varying_tensors(self._fused)
-        self._largest_group = largest_group(self._fused, varying, self._watched)
+        self._largest_group = largest_group(self._fused, varying, {*self._watched, *observed})
         self._hoisted = Hoisted(self._fused, varying, self._results)
         self._functions = {1: self._generate(1, report)}
 
     def _generate(self, count: int, report: Callable[[float], None] = lambda share: None) -> Function:
         """The forward pass over `count` stacked micro-batches."""
-        maker, nodes = StepMaker(self._fused, count, self._watched, self._observed), self._hoisted.remaining
+        maker = StepMaker(self._fused, count, self._watched, self._observed, self._value_observer)
+        nodes = self._hoisted.remaining
         tensors = [*self._hoisted.names, *self._untrained, *self.graph.trained, *self.graph.streams]
         steps = [step for name in tensors for step in maker.taps(name)]
         for done, node in enumerate(nodes, 1):
@@ -88,7 +105,9 @@ class Program:
                 *[variables[name] for name in self._untrained],
                 *leaves,
             ]
-            for rows in _groups(total, self._largest_group):
+            pending = list(reversed(_groups(total, self._largest_group)))
+            while pending:
+                rows = pending.pop()
                 count = rows.stop - rows.start
                 if count not in self._functions:
                     self._functions[count] = self._generate(count)
@@ -100,7 +119,10 @@ class Program:
                 )
                 if graph.loss is not None:
                     gradients = self._backward(values[graph.loss], values, leaves, loss_scale)
-                    self._weight_gradients.add(result.gradients, gradients, seeds[rows.start])
+                    if count > 1 and observer is None and self._weight_gradients.may_hide_overflow(gradients):
+                        pending += [slice(row, row + 1) for row in reversed(range(rows.start, rows.stop))]
+                        continue
+                    self._weight_gradients.add(result.gradients, gradients, seeds[rows.start], count)
                     del gradients  # or they would sit beside the next group's
                 self._collect(values, rows, total, result.anchors)
                 new = {name: values[source].detach() for name, source in graph.statistics.items()}

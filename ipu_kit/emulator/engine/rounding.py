@@ -19,9 +19,12 @@ Fit = Callable[[Tensor, Sequence[Any], Any], Tensor]
 """Takes a result, the kernel's inputs and a seed or None."""
 
 
-def with_rounding(run: Run, types: Sequence[TensorType], salt: int | None) -> Run:
-    """With a salt the rounding is stochastic, and the result takes the seeds after the inputs."""
-    fits = [_fit_for(each) for each in types]
+def with_rounding(run: Run, types: Sequence[TensorType | None], salt: int | None) -> Run:
+    """With a salt the rounding is stochastic, and the result takes the seeds after the inputs.
+
+    A result that nothing reads has no type here.
+    """
+    fits = [_fit_for(each) if each else _unchanged for each in types]
     if all(fit is _unchanged for fit in fits):
         return run
     if len(types) == 1 and salt is None:

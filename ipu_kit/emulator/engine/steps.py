@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import Collection, Hashable, Iterator
 
 import numpy as np
@@ -37,11 +38,14 @@ class StepMaker:
     count: int = 1
     watched: Collection[str] = ()  # tensors whose gradients are anchored
     observed: Collection[str] = ()
+    value_observer: GradientObserver | None = None
     stacked: set[str] = field(init=False)  # tensors that have the leading axis
 
     def __post_init__(self) -> None:
         self.stacked = set(self.graph.streams if self.count > 1 else ())
         self._masks = {name for name, value in self.graph.constants.items() if self._is_mask(value)}
+        self._read = {name for node in self.graph.nodes for name in node.reads}
+        self._read.update(self.graph.anchors, self.graph.statistics.values(), self.observed)
         self._salts: Counter[str] = Counter()
 
     def _is_mask(self, value: np.ndarray) -> bool:
@@ -58,7 +62,9 @@ class StepMaker:
         run = self._with_gradient_rules(run, node, kernel)
         if not kernel.exact:
             stochastic = self.graph.options.stochastic_rounding and any(each.is_half for each in kernel.types)
-            run = with_rounding(run, kernel.types, self._salt("rounding") if stochastic else None)
+            pairs = zip_longest(kernel.types, node.outputs[: len(kernel.types)])
+            types = [each if name in self._read or name == node.outputs[0] else None for each, name in pairs]
+            run = with_rounding(run, types, self._salt("rounding") if stochastic else None)
             inputs += [Context.SEEDS] if stochastic else []
         if self.graph.options.floating_point_checks:
             masks = [index for index, name in enumerate(inputs) if name in self._masks]
@@ -74,7 +80,8 @@ class StepMaker:
         if name in self.watched:
             yield Step(_watch, [name], [name])
         if name in self.observed:
-            yield Step(_observing(name, self.graph.types[name]), [name, Context.OBSERVER], [name])
+            observe = _observing(name, self.graph.types[name], self.value_observer)
+            yield Step(observe, [name, Context.OBSERVER], [name])
 
     def _salt(self, kind: str) -> int:
         # Counting by kind keeps an operator's random numbers when others, such as casts, are added.
@@ -117,8 +124,10 @@ def _watch(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
 
 
-def _observing(name: str, found: TensorType) -> Run:
+def _observing(name: str, found: TensorType, value_observer: GradientObserver | None) -> Run:
     def observe(tensor: torch.Tensor, observer: GradientObserver | None) -> torch.Tensor:
+        if value_observer is not None:
+            value_observer(name, tensor.detach())
         if observer is not None and tensor.requires_grad:
             tensor = tensor.view_as(tensor)
             tensor.register_hook(lambda g: observer(name, round_to_half(g) if found.is_half else g))

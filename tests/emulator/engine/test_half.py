@@ -137,3 +137,18 @@ def test_a_bound_or_a_fill_value_must_be_float32(op, inputs):
 def test_a_mean_keeps_its_sum_and_its_count_in_float16(value, count, expected):
     x = np.full(count, value, np.float16)
     assert Runner(make_model([node("ReduceMean", "x")], {"x": x}))({"x": x})["y"] == expected
+
+
+def gradient_of_micro_batches(factors, loss_scale=1.0):
+    """Of a float16 weight that is large enough for the micro-batches to run stacked."""
+    x = np.float16(factors).reshape(-1, 1)
+    nodes = [node("Mul", "x w", "p"), node("gc.Scale", "p", scale=2.0**-10), SUM]
+    runner = Runner(make_model(nodes, {"x": x[0]}, {"w": np.zeros(2**16, np.float16)}), [], "loss")
+    return runner.group({"x": x}, [0] * len(x), loss_scale=loss_scale).gradients["w"][0].item()
+
+
+def test_stacked_micro_batches_overflow_and_underflow_as_each_would():
+    assert gradient_of_micro_batches([1, 2, 3, 4], 2.0**10) == 10
+    assert gradient_of_micro_batches([40_000] * 4, 2.0**10) == 160_000
+    assert gradient_of_micro_batches([40_000, -30_000], 2.0**11) == np.inf
+    assert gradient_of_micro_batches([2.0**-16] * 8) == 0
