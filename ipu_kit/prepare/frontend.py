@@ -17,6 +17,7 @@ from ipu_kit.graph import lowering
 from ipu_kit.graph.ir import Graph, Port, TensorType
 from ipu_kit.graph.losses import LOSS_OUTPUT, add_named_loss, use_own_loss
 from ipu_kit.graph.means import weigh_means
+from ipu_kit.graph.precision import HalfRange
 from ipu_kit.graph.prune import prune
 from ipu_kit.graph.streams import index_ranges
 from ipu_kit.optim.binding import BoundOptimizer
@@ -107,22 +108,23 @@ def lower(strategy: IpuStrategy, captured: Captured) -> Lowered:
     return Lowered(captured.request, graph, captured.example, captured.optimizer, weighs_targets)
 
 
-def index_problems(graph: Graph, request: Request) -> list[Problem]:
-    """Labels and ids out of range, in any row of the example and not just those that were traced."""
+def value_problems(graph: Graph, lowered: Graph, request: Request) -> list[Problem]:
+    """Labels and ids out of range, and numbers beyond fp16's, in the weights and in any row of the example."""
+    half_range, ranges = HalfRange(graph), index_ranges(lowered)
+    problems = half_range.weight_problems({name: entry.value for name, entry in graph.state.items()})
     if request.inputs is None:
-        return []
+        return problems
     example = read_example(
         request.inputs, request.module, has_loss=request.loss is not None, target=request.target
     )
     names = [port.name for port in graph.inputs] if example.positional else example.tensors
-    tensors, ranges = dict(zip(names, example.tensors.values())), index_ranges(graph)
-    found = (
-        allowed.problem(port.name, to_numpy(tensors[port.name], f"The input {port.name!r}").astype("int64"))
-        for port in graph.inputs
-        if port.name in tensors
-        for allowed in ranges.get(port.tensor, ())
-    )
-    return list(filter(None, found))
+    tensors = dict(zip(names, example.tensors.values()))
+    for port in (port for port in graph.inputs if port.name in tensors):
+        what = f"The input {port.name!r}"
+        array = to_numpy(tensors[port.name], what)
+        found = [allowed.problem(port.name, array.astype("int64")) for allowed in ranges.get(port.tensor, ())]
+        problems += filter(None, [*found, half_range.problem(port.tensor, what, array)])
+    return problems
 
 
 def step_shape(strategy: IpuStrategy, graph: Graph) -> StepShape:

@@ -10,7 +10,7 @@ from ipu_kit.graph.ir import Graph
 from ipu_kit.graph.legalize import legalize
 from ipu_kit.graph.memory_proportion import set_memory_proportions
 from ipu_kit.graph.placement import assign_ipus
-from ipu_kit.graph.precision import LARGEST_HALF, set_precision
+from ipu_kit.graph.precision import LARGEST_HALF, read_own_precision, set_precision
 from ipu_kit.graph.recompute import automatic_mode, mark_recomputation
 from ipu_kit.graph.scope_settings import LOSS_SCOPE, resolve_settings
 from ipu_kit.graph.stages import number_stages, start_on_ipu_0
@@ -42,7 +42,7 @@ def run_passes(strategy: IpuStrategy, lowered: Graph) -> Graph:
 
 def place(strategy: IpuStrategy, lowered: Graph) -> Graph:
     scopes = effective_scopes(strategy)
-    return assign_ipus(resolve_settings(lowered, scopes), scopes)
+    return assign_ipus(read_own_precision(resolve_settings(lowered, scopes)), scopes)
 
 
 def transform(strategy: IpuStrategy, graph: Graph, pipelined: bool, *, typed: bool = True) -> Graph:
@@ -77,7 +77,11 @@ def effective_scopes(strategy: IpuStrategy) -> dict[str, Any]:
 
 
 def default_precision(strategy: IpuStrategy, graph: Graph) -> str | None:
-    """A model after `half()` is traced in fp32, and goes back to fp16 unless the strategy says otherwise."""
+    """A model after `half()` is captured in fp32, and goes back to fp16 unless `enable_fp16` is set to false."""
+    if strategy.enable_fp16:
+        return "fp16"
     dtypes = {entry.host_dtype for entry in graph.state.values() if entry.is_parameter}
-    is_half_model = dtypes == {"float16"} and "enable_fp16" not in strategy.to_dict()
-    return "fp16" if strategy.enable_fp16 or is_half_model else None
+    if "enable_fp16" not in strategy.to_dict():
+        return "fp16" if dtypes == {"float16"} else None
+    is_onnx_half = any(graph.types[name].dtype == "float16" for name in graph.weights)
+    return "fp32" if "float16" in dtypes and not is_onnx_half else None

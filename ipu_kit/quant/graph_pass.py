@@ -10,6 +10,7 @@ import numpy as np
 from ipu_kit.errors import Problem
 from ipu_kit.graph.emitter import Emitter
 from ipu_kit.graph.ir import Graph, Node, Weight
+from ipu_kit.graph.precision.values import SMALLEST_NORMAL_HALF
 from ipu_kit.graph.prune import reads
 from ipu_kit.graph.relayout import relayout, state_name, unused_settings, weight_behind
 from ipu_kit.quant.layout import Quantized
@@ -83,6 +84,10 @@ def _store(graph: Graph, layout: Quantized) -> Quantized:
     """Put the layout's initializers in place of the float one, and measure the error."""
     value = graph.weights.pop(layout.tensor).value
     parts = {} if value is None else layout.split(value)
+    scale = parts.get(layout.tensors[1])
+    if value is not None and scale is not None and scale.min() < SMALLEST_NORMAL_HALF:
+        layout = replace(layout, scale_factor=2 ** (layout.bits - 1))
+        parts = layout.split(value)
     graph.types.update(layout.types)
     graph.weights.update({name: Weight(parts.get(name), trainable=False) for name in layout.tensors})
     if value is None:

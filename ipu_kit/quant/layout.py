@@ -31,6 +31,8 @@ class Quantized:
     bits: int
     group_size: int
     norms: tuple[float, float] | None = None  # of the error and of the weight, if it has values
+    # The scales are kept this many times larger, a power of two, where fp16 would round them to a few bits.
+    scale_factor: int = 1
 
     @property
     def tensors(self) -> tuple[str, str]:
@@ -47,25 +49,30 @@ class Quantized:
         return dict(zip(self.tensors, (integers, TensorType(self.type.dtype, (*groups, columns)))))
 
     def split(self, whole: np.ndarray) -> dict[str, np.ndarray]:
-        matrix = (whole.T if self.transposed else whole).astype(self.type.dtype, copy=False)
+        matrix = (whole.T if self.transposed else whole).astype(np.float32, copy=False)
+        matrix = matrix if self.scale_factor == 1 else matrix * self.scale_factor
         q, scale = quant.weight_quantize(matrix, f"int{self.bits}", self.group_size)
         if self.bits == 4:
             low, high = np.split(np.pad(q, [(0, len(q) % 2), (0, 0)]) + _NIBBLE_ZERO, 2)
             q = low.astype(np.uint8) + high.astype(np.uint8) * np.uint8(_NIBBLE)
-        return dict(zip(self.tensors, (q, scale)))
+        return dict(zip(self.tensors, (q, scale.astype(self.type.dtype))))
 
     def join(self, parts: Mapping[str, np.ndarray]) -> np.ndarray:
         q, scale = (parts[name] for name in self.tensors)
         if self.bits == 4:
             q = np.concatenate([q % _NIBBLE, q // _NIBBLE])[: self._shape[0]].astype(np.int8) - _NIBBLE_ZERO
-        matrix = quant.weight_dequantize(q, scale.astype(self.type.dtype), f"int{self.bits}", self.group_size)
+        scale = scale.astype(np.float32) / self.scale_factor
+        matrix = quant.weight_dequantize(q, scale, f"int{self.bits}", self.group_size).astype(self.type.dtype)
         return np.ascontiguousarray(matrix.T if self.transposed else matrix)
 
     def emit(self, emitter: Emitter) -> str:
         """Append the operators that give the float matrix, in the replaced initializer's own axis order."""
         integers, scale = self.tensors
         values = emitter.cast(integers, self.type.dtype)
-        matrix = self._scale(emitter, self._unpack(emitter, values) if self.bits == 4 else values, scale)
+        values = self._unpack(emitter, values) if self.bits == 4 else values
+        if self.scale_factor != 1:
+            values = emitter.op("Mul", [values, emitter.constant(1 / self.scale_factor, self.type.dtype)])
+        matrix = self._scale(emitter, values, scale)
         return emitter.transpose(matrix, [1, 0]) if self.transposed else matrix
 
     @property

@@ -12,7 +12,7 @@ from ipu_kit.backends.poptorch import options as poptorch_options
 from ipu_kit.errors import ConfigError, IpuKitError, Problem, raise_problems
 from ipu_kit.host.launch import Launch, current_launch
 from ipu_kit.prepare.advice import make_plan, memory_problems
-from ipu_kit.prepare.frontend import Lowered, capture, index_problems, lower
+from ipu_kit.prepare.frontend import Lowered, capture, lower, value_problems
 from ipu_kit.prepare.prepared import Prepared, prepare
 from ipu_kit.prepare.request import Request
 from ipu_kit.runtime.verify import on_one_emulated_micro_batch, verify
@@ -29,7 +29,7 @@ def build(strategy: IpuStrategy, model: Any, inputs: Any = None, **arguments: An
     strategy = _with_launchers_replicas(strategy, launch)
     with _listing_config_problems(strategy, request):
         prepared = prepare(strategy, lower(strategy, capture(strategy, request)), launch.world_size)
-    raise_problems(prepared.graph.problems or index_problems(prepared.lowered, request))
+    raise_problems(prepared.graph.problems or value_problems(prepared.graph, prepared.lowered, request))
     return Session(prepared, open_backend(prepared, request, launch), request.module, launch)
 
 
@@ -41,7 +41,9 @@ def check(
         with _listing_config_problems(strategy, request):
             lowered = lower(strategy, capture(strategy, request))
             prepared = prepare(strategy, lowered)
-        in_data = [] if prepared.lowered.problems else index_problems(prepared.lowered, request)
+        in_data = (
+            [] if prepared.lowered.problems else value_problems(prepared.graph, prepared.lowered, request)
+        )
         problems = [*prepared.graph.problems, *in_data, *memory_problems(prepared)]
         return problems or (_verify(strategy, lowered) if verify else [])
     except IpuKitError as error:

@@ -19,6 +19,7 @@ from ipu_kit.graph import ops
 from ipu_kit.graph.batch_axes import batch_axes
 from ipu_kit.graph.ir import Graph, Port, TensorType
 from ipu_kit.graph.means import Mean, mean_behind
+from ipu_kit.graph.precision import HalfRange
 from ipu_kit.graph.streams import IndexRange, index_ranges
 from ipu_kit.strategy.step import StepShape
 
@@ -27,7 +28,10 @@ _ACCEPTED_KINDS = {"f": "f", "i": "iub", "u": "iub", "b": "b"}
 
 
 class _Input:
-    def __init__(self, port: Port, type_: TensorType, step: StepShape, ranges: Sequence[IndexRange]) -> None:
+    def __init__(
+        self, port: Port, type_: TensorType, step: StepShape, ranges: Sequence[IndexRange], half: HalfRange
+    ) -> None:
+        self._half = half
         self.port, self.type, self._step, self.ranges = port, type_, step, ranges
         self._shape = (step.rows, *type_.shape[1:]) if step.batched else type_.shape
         self._kinds = _ACCEPTED_KINDS[type_.dtype.kind]
@@ -43,6 +47,8 @@ class _Input:
             )
         if array.dtype.kind in "iu" and array.size and (self.ranges or array.dtype != self.type.dtype):
             self._check_range(array)
+        if problem := self._half.problem(self.port.tensor, f"The input {self.port.name!r}", array):
+            raise_problems([problem])
         return converted(array, self.type.dtype)
 
     def zeros(self) -> np.ndarray:
@@ -99,8 +105,9 @@ class Batching:
     def __init__(self, graph: Graph, step: StepShape, lowered: Graph) -> None:
         """`lowered` is the graph before the passes, where an embedding is not yet cut into blocks."""
         self.step, self.lowered, ranges = step, lowered, index_ranges(lowered)
+        half = HalfRange(graph)
         self.inputs = {
-            port.name: _Input(port, graph.types[port.tensor], step, ranges.get(port.tensor, ()))
+            port.name: _Input(port, graph.types[port.tensor], step, ranges.get(port.tensor, ()), half)
             for port in graph.inputs
             if not port.is_internal
         }

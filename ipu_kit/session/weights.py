@@ -13,6 +13,7 @@ from ipu_kit.backends.base import Backend
 from ipu_kit.capture.tensors import to_numpy, to_torch
 from ipu_kit.errors import CheckpointError, ConfigError, near_matches, warn
 from ipu_kit.graph.ir import Graph
+from ipu_kit.graph.precision import HalfRange
 from ipu_kit.graph.updates import updates
 from ipu_kit.optim.state import listing
 
@@ -121,6 +122,8 @@ class Weights:
             raise CheckpointError(
                 f"The state does not fit the model, and nothing was loaded: {'; '.join(faults)}.{hint}"
             )
+        if problems := HalfRange(self._graph).weight_problems(arrays):
+            raise CheckpointError(f"Nothing was loaded. {' '.join(map(str, problems))}", problems)
         return arrays
 
     def load(self, arrays: Mapping[str, np.ndarray]) -> None:
