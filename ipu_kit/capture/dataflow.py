@@ -69,6 +69,8 @@ class StorageInfo:
     writable: bool = False  # made during this call of forward, so writing to it changes no state
     read: bool = False
     from_meta: bool = False  # depends on a weight on the meta device, so its values mean nothing
+    drawn: bool = False  # varies with random numbers alone
+    attributes: frozenset[int] = frozenset()  # the ids of the modules' plain tensors that it comes from
     writes: int = 0
 
 
@@ -165,6 +167,8 @@ class Dataflow(TorchDispatchMode):
             is_new = name == "lift_fresh" or all(memory is not other for other in given)
             if is_new or func._schema.is_mutable:
                 memory.varying |= varying or name in _RANDOM
+                memory.drawn = all(source.drawn for source in read if source.varying)
+                memory.attributes = memory.attributes.union(*(source.attributes for source in read))
                 memory.from_meta |= from_meta
                 memory.writable |= is_new
                 memory.writes += 1

@@ -7,7 +7,14 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from ipu_kit.capture.sites import ScopeTracker, is_library_file, is_model_file, source_line
+from ipu_kit.capture.sites import (
+    Link,
+    ScopeTracker,
+    is_library_file,
+    is_model_file,
+    model_frames,
+    source_line,
+)
 from ipu_kit.capture.tensors import dtype_name
 from ipu_kit.errors import IpuKitError, ModelError, Problem, ProblemKind, raise_problems
 
@@ -26,6 +33,14 @@ _LIBRARY_FIX = (
     "The line is in an installed library, so look for a way round it: a setting of the model, "
     "`loss=` in place of its own loss, or your own head on its base model."
 )
+# By the name of the library's function. These are PyTorch Geometric's.
+_LIBRARY_FIXES = {
+    **dict.fromkeys(
+        ("add_remaining_self_loops", "remove_self_loops"),
+        "Build the layer with add_self_loops=False, and add the loops to edge_index before the model.",
+    ),
+    "maybe_num_nodes": "Pass num_nodes.",
+}
 
 
 class Findings:
@@ -37,12 +52,19 @@ class Findings:
     def problems(self) -> list[Problem]:
         return list(self._problems)
 
+    def place(self) -> tuple[Link, str]:
+        """The present scope and source line."""
+        return self._tracker.current, source_line()
+
+    def problem(self, message: str, fix: str, kind: ProblemKind = "capture") -> Problem:
+        return Problem(kind, message, fix, str(self._tracker.current), source_line())
+
     def report(self, message: str, fix: str, kind: ProblemKind = "capture") -> None:
         """Note a problem at the present scope and source line."""
-        source = source_line()
-        if kind == "capture" and is_library_file(source):
-            fix = f"{fix} {_LIBRARY_FIX}"
-        self.add(Problem(kind, message, fix, str(self._tracker.current), source))
+        if kind == "capture" and is_library_file(source_line()):
+            known = (_LIBRARY_FIXES.get(frame.f_code.co_name) for frame in model_frames())
+            fix = next(filter(None, known), f"{fix} {_LIBRARY_FIX}")
+        self.add(self.problem(message, fix, kind))
 
     def add(self, problem: Problem) -> None:
         self._problems[problem] = None

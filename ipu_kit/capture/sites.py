@@ -101,6 +101,11 @@ class ScopeTracker:
     def current(self) -> Link:
         return self._stack[-1].link
 
+    @property
+    def entries(self) -> int:
+        """How many scopes have been entered so far."""
+        return len(self._links)
+
     @contextmanager
     def installed(self) -> Iterator[None]:
         with ExitStack() as cleanup:

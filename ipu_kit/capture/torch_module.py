@@ -8,14 +8,16 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ipu_kit.capture.dataflow import Dataflow
 from ipu_kit.capture.findings import STATE_FIX, Findings, raise_failure
-from ipu_kit.capture.module.carried_state import CarriedState
+from ipu_kit.capture.module.carried_state import OBJECT_FIX, CarriedState
 from ipu_kit.capture.module.checks import ModuleChecks
 from ipu_kit.capture.module.generators import DrawWatch, preserved_generators
+from ipu_kit.capture.module.objects import parts, preserved
 from ipu_kit.capture.module.outputs import named_outputs, unused_name
 from ipu_kit.capture.module.shared_statistics import separate_statistics
 from ipu_kit.capture.module.state import ModelState, traced_copy
@@ -26,13 +28,14 @@ from ipu_kit.capture.module.written_buffers import (
     note_replacements,
 )
 from ipu_kit.capture.sites import ScopeTracker
-from ipu_kit.capture.tensors import dtype_name, tensors_in, watched
+from ipu_kit.capture.tensors import dtype_name, watched
 from ipu_kit.capture.trace.autograd import captured_functions
 from ipu_kit.capture.trace.interceptor import Interceptor
 from ipu_kit.capture.trace.jit import as_if_tracing
+from ipu_kit.capture.trace.recorder import Recorder
 from ipu_kit.capture.trace.tape import OPSET, Tape, Value, tensor_type
-from ipu_kit.errors import ModelError, Problem, raise_problems
-from ipu_kit.graph.ir import Graph, Port, Weight
+from ipu_kit.errors import ModelError, Problem, raise_problems, warn
+from ipu_kit.graph.ir import GUARD_PORT, Graph, Port, Weight
 from ipu_kit.graph.onnx_import import safe_name
 
 _LOCK = threading.RLock()  # a capture patches torch
@@ -48,6 +51,7 @@ def capture_module(
     training: bool,
     trained: Collection[str],
     batched: bool = True,
+    value_guards: bool = False,
 ) -> Graph:
     """Trace `module(*args.values(), **kwargs)`, then `loss(output, target)`. The module is left as it was.
 
@@ -55,7 +59,8 @@ def capture_module(
     parameters that the optimizer updates. `batched` says that axis 0 of every input is the batch.
     What a static graph cannot hold is listed in the graph's `problems`; a forward that fails is a ModelError.
     """
-    examples = _examples({**args, **kwargs}, target)
+    examples = _examples(module, {**args, **kwargs}, target)
+    fixed = {name: value for name, value in {**args, **kwargs}.items() if name not in examples}
 
     def forward(inputs: Mapping[str, Tensor]) -> Any:
         positional = [inputs.get(name, value) for name, value in args.items()]
@@ -66,20 +71,31 @@ def capture_module(
         # Only a trace shows which buffers forward writes, and the next one takes those for variables.
         written: set[str] = set()
         while True:
-            capture = _Capture(module, examples, training, trained if training else (), batched, written)
-            graph = capture.run(forward, loss, target[0] if target else "")
+            with preserved(part for value in fixed.values() for part in parts(value)):
+                capture = _Capture(
+                    module, examples, fixed, training, trained if training else (), batched, written
+                )
+                graph = capture.run(forward, loss, target[0] if target else "", value_guards)
             if capture.written <= written:
-                return graph
+                break
             written |= capture.written
+    for message in capture.warnings:
+        warn(message)
+    return graph
 
 
-def _examples(arguments: Mapping[str, Any], target: tuple[str, Tensor] | None) -> dict[str, Tensor]:
+def _examples(
+    module: torch.nn.Module, arguments: Mapping[str, Any], target: tuple[str, Tensor] | None
+) -> dict[str, Tensor]:
     examples, problems = {}, []
+    own = set(map(id, [*module.modules(), *module.parameters(), *module.buffers()]))
     for name, value in [*arguments.items(), *([target] if target else [])]:
         if not isinstance(value, Tensor):
-            if any(True for _ in tensors_in(value)):
-                message = f"Input '{name}' is a {type(value).__name__} of tensors."
-                problems.append(Problem("capture", message, "Give forward one argument for each tensor."))
+            if any(
+                isinstance(part, (Tensor, np.ndarray)) and id(part) not in own for part in parts(value, own)
+            ):
+                message = f"Input '{name}' is a {type(value).__name__}, whose tensors would keep the example's values."
+                problems.append(Problem("capture", message, OBJECT_FIX))
         elif value.layout != torch.strided or value.is_complex() or value.is_quantized or value.is_nested:
             message = f"Input '{name}' is sparse, nested, quantized or complex."
             problems.append(Problem("dtype", message, "Pass a dense tensor of real numbers."))
@@ -94,6 +110,7 @@ class _Capture:
         self,
         module: torch.nn.Module,
         examples: dict[str, Tensor],
+        fixed: Mapping[str, Any],
         training: bool,
         trained: Collection[str],
         batched: bool,
@@ -115,7 +132,8 @@ class _Capture:
         self._inputs = self._fresh_inputs()
         self._checks = ModuleChecks(module, self._findings, self._inputs if batched else {})
         self._draws = DrawWatch(module)
-        self._carried = CarriedState(module, self._flow)
+        self._carried = CarriedState(module, fixed, self._flow)
+        self.warnings = self._carried.warnings
         self._host_floats = _host_floats(
             [
                 slot.original
@@ -124,6 +142,7 @@ class _Capture:
             ],
             list(examples.values()),
         )
+        self._guards: dict[str, Problem] = {}
         self._tape = Tape(self._tracker)
         self._ports = self._bind_sources()
 
@@ -152,10 +171,14 @@ class _Capture:
         return inputs
 
     def run(
-        self, forward: Callable[[Mapping[str, Tensor]], Any], loss: Callable[..., Any] | None, target: str
+        self,
+        forward: Callable[[Mapping[str, Tensor]], Any],
+        loss: Callable[..., Any] | None,
+        target: str,
+        value_guards: bool,
     ) -> Graph:
         interceptor = Interceptor(
-            self._tape, self._flow, self._findings, self._state.slots, self._host_floats
+            self._tape, self._flow, self._findings, self._state.slots, self._host_floats, value_guards
         )
         slots = self._state.slots
         with self._state.swapped(self._training):
@@ -164,6 +187,7 @@ class _Capture:
                 with interceptor.off():
                     value = interceptor.recorder.bindings.value
                     outputs = {name: (value(tensor), tensor.dtype) for name, tensor in results.items()}
+                    outputs.update(self._internal_outputs(interceptor.recorder))
                     updates = {safe_name(slot.name): value(new) for slot, new in final_values(slots).items()}
             note_replacements(slots, self._flow)
             self._state.count_batches()
@@ -180,6 +204,12 @@ class _Capture:
         with self._state.swapped(self._training):
             graph.problems += self._draws.problems(repeat, self._flow)
         return graph
+
+    def _internal_outputs(self, recorder: Recorder) -> Iterator[tuple[str, tuple[Value, torch.dtype]]]:
+        """The guards, and the inputs that forward has written to."""
+        for number, (problem, value) in enumerate(recorder.guards.values()):
+            self._guards[f"{GUARD_PORT}{number}"] = problem
+            yield f"{GUARD_PORT}{number}", (value, torch.int32)
 
     def _named_results(self, result: Any, loss: Callable[..., Any] | None, target: str) -> dict[str, Tensor]:
         # Copies, since the loss may write to what it is given.
@@ -232,6 +262,7 @@ class _Capture:
             idle_paths=self._tracker.idle_paths(),
             opset=OPSET,
             training=self._training,
+            guards=self._guards,
             problems=[*self._findings.problems, *self._carried.lost, *self._state.problems()],
         )
         self._add_state(graph)
@@ -244,7 +275,7 @@ class _Capture:
         add_updates(graph, dict(zip(updates, tensors[len(outputs) :])))
         for (name, (_, dtype)), tensor_name in zip(outputs.items(), tensors):
             graph.outputs.append(Port(name, tensor_name, dtype_name(self._host_dtype(dtype))))
-        graph.loss = tensors[len(outputs) - 1] if has_loss else None
+        graph.loss = tensors[list(outputs).index("loss")] if has_loss else None
         self._add_weights(graph)
         return separate_statistics(graph)
 

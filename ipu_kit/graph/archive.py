@@ -13,6 +13,7 @@ import numpy as np
 from onnx import ModelProto
 
 from ipu_kit import spec
+from ipu_kit.errors import Problem
 from ipu_kit.graph.ir import Graph, Port, Scope, TensorType, Weight
 from ipu_kit.graph.onnx_export import DOMAIN_VERSION, to_onnx
 from ipu_kit.graph.onnx_import import constant_value, read_node
@@ -34,6 +35,8 @@ def pack(graph: Graph) -> tuple[ModelProto, dict[str, Any]]:
         "state": {name: _entry_notes(entry) for name, entry in graph.state.items()},
         "scopes": [_scope_notes(scope, numbers) for scope in numbers],
         "node_scopes": [numbers[node.scope] for node in graph.nodes],
+        "scopes_before": [node.scopes_before for node in graph.nodes],
+        "guards": {name: asdict(problem) for name, problem in graph.guards.items()},
         "idle_paths": graph.idle_paths,
     }
     return to_onnx(graph, with_weights=False), notes
@@ -52,6 +55,7 @@ def unpack(model: ModelProto, notes: Mapping[str, Any], values: Mapping[str, np.
         opset=spec.NEWEST_OPSET,
         training=notes["training"],
         loss=notes["loss"],
+        guards={name: Problem(**fields) for name, fields in notes.get("guards", {}).items()},
     )
     by_tensor = {tensor: entry.value for entry in graph.state.values() for tensor in entry.layout.tensors}
     graph.weights = {
@@ -68,7 +72,7 @@ def unpack(model: ModelProto, notes: Mapping[str, Any], values: Mapping[str, np.
         for entry in model.opset_import
         if entry.domain not in ("", spec.GRAPHCORE_DOMAIN)
     }
-    node_scopes = iter(notes["node_scopes"])
+    node_scopes, scopes_before = iter(notes["node_scopes"]), iter(notes.get("scopes_before", ()))
     for proto in model.graph.node:
         node = replace(read_node(proto, Scope()), inputs=tuple(proto.input), outputs=tuple(proto.output))
         if node.op == "Constant":
@@ -77,7 +81,8 @@ def unpack(model: ModelProto, notes: Mapping[str, Any], values: Mapping[str, np.
             attrs = (
                 {**node.attrs, DOMAIN_VERSION: custom[node.domain]} if node.domain in custom else node.attrs
             )
-            graph.nodes.append(replace(node, attrs=attrs, scope=graph.scopes[next(node_scopes)]))
+            scope = graph.scopes[next(node_scopes)]
+            graph.nodes.append(replace(node, attrs=attrs, scope=scope, scopes_before=next(scopes_before, 0)))
     return graph
 
 

@@ -118,7 +118,7 @@ class Emitter:
         self.graph.types.update(zip(names, types))
         origin = self.origin
         where = (origin.scope, origin.source, origin.settings, placement or origin.placement)
-        self.keep(Node(op, tuple(inputs), tuple(names), attrs, domain, *where))
+        self.keep(Node(op, tuple(inputs), tuple(names), attrs, domain, *where, origin.scopes_before))
         return names
 
     def operands(self, inputs: Sequence[str], attrs: Any) -> Operands:

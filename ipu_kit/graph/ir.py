@@ -20,6 +20,8 @@ from ipu_kit.graph.state import StateEntry
 
 # It begins the name of a port that the session feeds or reads itself, and that the user never sees.
 INTERNAL_PORT = "@"
+GUARD_PORT = f"{INTERNAL_PORT}guard "  # and a number: an output that is 0 if the run went the example's way
+WRITTEN_PORT = f"{INTERNAL_PORT}written "  # and an input's name: an output with what forward left in it
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,8 @@ class Node:
     # The scope settings in force here, cuts aside. Filled by `scope_settings.resolve_settings`.
     settings: Mapping[str, Any] = field(default_factory=dict)
     placement: Placement = Placement()
+    # How many of the graph's `scopes` had been entered by then, where known. It orders the empty ones.
+    scopes_before: int = 0
 
     def problem(self, kind: ProblemKind, message: str, fix: str = "") -> Problem:
         return Problem(kind, message, fix, str(self.scope), self.source)
@@ -144,6 +148,8 @@ class Graph:
     opset: int = 17
     training: bool = False
     loss: str | None = None  # a one-element tensor, also among the outputs as "loss"
+    # What a run is told if a value guard fails, by the name of its output, in program order.
+    guards: dict[str, Problem] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
 
     def copy(self) -> Graph:

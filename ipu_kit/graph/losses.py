@@ -7,7 +7,8 @@ from typing import Callable
 
 import numpy as np
 
-from ipu_kit.errors import ConfigError, ModelError, near_matches
+from ipu_kit.errors import ConfigError, ModelError, near_matches, warn
+from ipu_kit.graph import ops
 from ipu_kit.graph.dtypes import narrow
 from ipu_kit.graph.emitter import Emitter
 from ipu_kit.graph.ir import Graph, Node, Port, Scope, TensorType
@@ -105,7 +106,45 @@ def use_own_loss(graph: Graph) -> Graph:
             f"Training needs a loss with one element, and the model returns {found or 'no tensor'}. "
             "Pass `loss=`, or return a scalar under the name 'loss'."
         )
-    return _with_loss(graph, replace(candidates[0], name=LOSS_OUTPUT))
+    (scalar,) = candidates
+    rival = None if named else next((port for port in graph.outputs if _rivals(graph, port, scalar)), None)
+    if rival:
+        warn(
+            f"Training minimises {scalar.name!r}, the only output with one element, but {rival.name!r} of shape "
+            f"{list(graph.types[rival.tensor].shape)} looks like a loss. Reduce the one to minimise with .mean(), "
+            "and return it under the name 'loss'."
+        )
+    return _with_loss(graph, replace(scalar, name=LOSS_OUTPUT))
+
+
+def _rivals(graph: Graph, other: Port, scalar: Port) -> bool:
+    """Whether `other` looks like a loss that `scalar` does not sum up: by its name, or by what it compares."""
+    weights = [name for name, weight in graph.weights.items() if weight.trainable]
+    learnt, producers = graph.downstream(weights), graph.producers()
+    own, theirs = (_ancestors(graph, port.tensor) for port in (scalar, other))
+    if other.tensor not in learnt or not graph.types[other.tensor].is_float or "loss" in scalar.name.lower():
+        return False
+
+    nodes = [producers[name] for name in theirs - own if name in producers]
+    if all(node.op in ops.VIEWS for node in nodes):
+        return False
+    reads_target = any(port.tensor in theirs - own for port in graph.inputs)
+    compares = any(node.op in ("Nll", "Softplus") or _is_distance(node, producers) for node in nodes)
+    return "loss" in other.name.lower() or reads_target or compares
+
+
+def _is_distance(node: Node, producers: dict[str, Node]) -> bool:
+    difference = producers.get(node.inputs[0]) if node.inputs else None
+    is_size = node.op in ("Abs", "Pow") or (node.op == "Mul" and node.inputs[0] == node.inputs[1])
+    return is_size and difference is not None and difference.op == "Sub"
+
+
+def _ancestors(graph: Graph, tensor: str) -> set[str]:
+    found = {tensor}
+    for node in reversed(graph.nodes):
+        if not found.isdisjoint(node.outputs):
+            found.update(node.inputs)
+    return found
 
 
 def _with_loss(graph: Graph, loss: Port) -> Graph:

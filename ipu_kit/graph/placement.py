@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -30,19 +31,19 @@ def scopes_entered(graph: Graph) -> Iterator[tuple[Node, list[Scope]]]:
     """Each node with the scopes entered since the one before it, those that hold no node included."""
     nodes = list(graph.data_nodes())
     occupied = {link for scope in {node.scope for node in nodes} for link in scope.chain()}
-    empty_before: dict[Scope, list[Scope]] = {}
-    waiting: list[Scope] = []
-    for scope in graph.scopes:
-        if scope in occupied:
-            empty_before[scope], waiting = waiting, []
-        else:
-            waiting.append(scope)
+    order = {scope: position for position, scope in enumerate(graph.scopes)}
+    empty = deque(scope for scope in graph.scopes if scope not in occupied)
+
+    def empty_before(position: int) -> Iterator[Scope]:
+        while empty and order[empty[0]] < position:
+            yield empty.popleft()
 
     previous: list[Scope] = []
     for node in nodes:
         chain = node.scope.chain()
         new = [link for link in chain if link not in previous]
-        yield node, [scope for link in new for scope in (*empty_before.pop(link, ()), link)]
+        entered = [scope for link in new for scope in (*empty_before(order.get(link, 0)), link)]
+        yield node, [*entered, *empty_before(node.scopes_before)]
         previous = chain
 
 

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ipu_kit.capture.example import Example
 from ipu_kit.capture.module.generators import preserved_generators
+from ipu_kit.capture.module.objects import parts, preserved
 from ipu_kit.capture.module.outputs import named_outputs
 from ipu_kit.capture.module.state import ModelState, traced_copy
 from ipu_kit.graph.losses import LOSS_OUTPUT
@@ -76,7 +77,8 @@ def _forward(request: Request, example: Example) -> dict[str, torch.Tensor]:
         **{name: traced_copy(tensor).clone() for name, tensor in example.tensors.items()},
     }
     target = values.pop(example.target) if example.target else None
-    result = request.model(*values.values()) if example.positional else request.model(**values)
+    with preserved(part for value in values.values() for part in parts(value)):
+        result = request.model(*values.values()) if example.positional else request.model(**values)
     outputs = named_outputs(result)
     if isinstance(request.loss, str):
         scored = outputs.get("logits", next(iter(outputs.values())))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,12 +9,13 @@ from typing import Any
 
 import torch
 
+from ipu_kit.capture.module.objects import parts, preserved
 from ipu_kit.capture.tensors import dtype_name, lazy_zeros, to_array, watched
 from ipu_kit.errors import ModelError, Problem, raise_problems
 from ipu_kit.graph.onnx_import import safe_name
 from ipu_kit.graph.state import StateEntry, Whole
 
-_CONTAINERS = (dict, list, set)
+_BLANK = torch.nn.Module()
 
 
 @dataclass(eq=False)
@@ -108,7 +108,7 @@ class ModelState:
     @contextmanager
     def swapped(self, training: bool) -> Iterator[None]:
         """Put the stand-ins and the modes of the capture in place."""
-        with preserved(self._model):
+        with preserved(_holders(self._model)):
             if not training or not self._model.training:
                 self._model.train(training)
             for module in self._model.modules():
@@ -164,35 +164,19 @@ def _undo_compile(module: torch.nn.Module) -> None:
     vars(module).pop("_compiled_call_impl", None)
 
 
-@contextmanager
-def preserved(model: torch.nn.Module) -> Iterator[None]:
-    """Undo what a block does to the attributes of a model's modules, and to the containers among them."""
-    tables: list[Any] = [vars(module) for module in model.modules()]
-    tables += [value for table in tables for value in table.values() if isinstance(value, _CONTAINERS)]
-    saved = [(table, copy.copy(table)) for table in tables]
-    try:
-        yield
-    finally:
-        for table, contents in saved:
-            _restore(table, contents)
+def own_attributes(module: torch.nn.Module) -> dict[str, Any]:
+    """Those that are not torch's bookkeeping, and no parameter, buffer or submodule."""
+    return {name: value for name, value in vars(module).items() if name not in vars(_BLANK)}
 
 
-def _restore(container: Any, contents: Any) -> None:
-    # Containers that forward left alone are not written to, since some subclasses forbid it.
-    if list(map(id, _members(container))) == list(map(id, _members(contents))):
-        return
-    container.clear()
-    if isinstance(container, dict):
-        for key, value in contents.items():
-            container[key] = value
-    elif isinstance(container, list):
-        container.extend(contents)
-    else:
-        container.update(contents)
-
-
-def _members(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+def _holders(model: torch.nn.Module) -> Iterator[Any]:
+    """The objects that a forward may change."""
+    modules = set(map(id, model.modules()))
+    for module in model.modules():
+        yield vars(module)
+        yield from (value for value in vars(module).values() if isinstance(value, (dict, set)))
+        for value in own_attributes(module).values():
+            yield from parts(value, modules)
 
 
 def _refuse_unreadable(model: torch.nn.Module) -> None:

@@ -59,6 +59,9 @@ class Bindings:
         """Its views are out of date."""
         self._record(whole).revision += 1
 
+    def was_written(self, tensor: Tensor) -> bool:
+        return self._record(self.whole(tensor)).revision > 0
+
     def value(self, tensor: Tensor) -> Value:
         """Bring the tensor's binding up to date, and return it."""
         record, memory = self._record(tensor), self._flow.memory(tensor)

@@ -52,6 +52,11 @@ def _axes_taken(item: Any) -> int:
     return item.dim() if is_mask(item) else 1
 
 
+def without_masks(items: list[Any]) -> list[Any]:
+    """With the positions that each mask selects in its place. Their number depends on the mask."""
+    return [part for item in items for part in (item.nonzero().unbind(1) if is_mask(item) else [item])]
+
+
 def is_basic(items: list[Any]) -> bool:
     return not any(isinstance(item, Tensor) for item in items)
 

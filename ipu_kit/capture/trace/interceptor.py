@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
@@ -50,11 +51,6 @@ _VALUE_READS = {
     "__array__": "Conversion to NumPy",
     "__dlpack__": "Export through DLPack",
 }
-_READS_A_VALUE = "reads a value that changes from run to run. A static graph would keep the example's."
-_VALUE_FIX = (
-    "Keep the value in tensors, with torch.where or a mask in place of a branch, or compute it before the "
-    "model and pass it in. Put a mere check under `if not torch.jit.is_tracing():`."
-)
 _CASTS = {"half": torch.float16, "bfloat16": torch.bfloat16, "double": torch.float64}
 
 
@@ -68,10 +64,11 @@ class Interceptor(TorchFunctionMode):
         findings: Findings,
         slots: Sequence[Slot],
         dtypes: set[torch.dtype],
+        value_guards: bool,
     ) -> None:
         """`dtypes` are the float types that the model is stored in, which are traced as fp32."""
         super().__init__()
-        self.recorder = Recorder(tape, flow, findings, self)
+        self.recorder = Recorder(tape, flow, findings, self, value_guards)
         self._flow = flow
         self._findings = findings
         self._stand_ins = {id(slot.original): slot.stand_in for slot in slots}
@@ -114,8 +111,6 @@ class Interceptor(TorchFunctionMode):
         with self._flow.logging(None):
             if log:
                 operators, log[:] = list(log), []
-                if any(isinstance(operator.result, (bool, int, float)) for operator in operators):
-                    self._findings.report(f"An extension before this line {_READS_A_VALUE}", _VALUE_FIX)
                 self.recorder.replay(operators, "An extension's function")
             yield
 
@@ -170,13 +165,15 @@ class Interceptor(TorchFunctionMode):
         return self.recorder.compute(call)
 
     def _read_value(self, call: Call) -> Any:
-        if self._flow.varies(call.operands):
-            answer = value_checks.general_path_answer()
-            if answer is not None:
-                return answer
-            if not value_checks.only_validates():
-                self._findings.report(f"{_VALUE_READS[call.name]} {_READS_A_VALUE}", _VALUE_FIX)
-        return call.func(*map_tensors(Tensor.detach, call.args), **call.kwargs)
+        varies = self._flow.varies(call.operands)
+        if varies and value_checks.seeks_shortcut():
+            return False
+        result = call.func(*map_tensors(Tensor.detach, call.args), **call.kwargs)
+        if varies and not value_checks.only_validates():
+            self.recorder.read_value(call, _VALUE_READS[call.name])
+            if isinstance(result, np.ndarray) and self.recorder.guards.accept(call.operands):
+                result.flags.writeable = False  # a write would not reach the graph
+        return result
 
     def _get_item(self, call: Call) -> Any:
         tensor, index = call.args
@@ -184,6 +181,9 @@ class Interceptor(TorchFunctionMode):
             return self.recorder.run_untraced(call)
         with self:
             items = indexing.parse(index, tensor.dim(), self._flow.varies)
+        if self.recorder.guards.accept(list(filter(is_mask, items))) and not value_checks.only_validates():
+            with self:
+                items = indexing.without_masks(items)
         if indexing.is_basic(items) or any(map(is_mask, items)):
             return self.recorder.record(call.with_arguments((tensor, indexing.shortest(items)), {}))
         result = self.recorder.run_untraced(call)

@@ -18,6 +18,7 @@ from ipu_kit.capture.trace import value_checks
 from ipu_kit.capture.trace.aten import ATEN, reshape
 from ipu_kit.capture.trace.bindings import Bindings
 from ipu_kit.capture.trace.call import Call, words
+from ipu_kit.capture.trace.guards import Guards
 from ipu_kit.capture.trace.tape import Tape, Value
 
 # Each is one ONNX operator that is given the shape of the result.
@@ -26,6 +27,10 @@ _RESHAPES = words(
 )
 _EXPANSIONS = words("expand expand_as broadcast_to")
 _OPERATOR_FIX = "Express it with other operators, or move it out of the model."
+_VALUE_FIX = (
+    "Keep the value in tensors, with torch.where or a mask in place of a branch, or compute it before the "
+    "model and pass it in. Put a mere check under `if not torch.jit.is_tracing():`."
+)
 _BAD_ARGUMENTS = (RuntimeError, ValueError, IndexError, TypeError, ZeroDivisionError)
 
 
@@ -33,13 +38,19 @@ class Recorder:
     """Its methods expect the dataflow's log paused and `intercepting` off."""
 
     def __init__(
-        self, tape: Tape, flow: Dataflow, findings: Findings, intercepting: AbstractContextManager[Any]
+        self,
+        tape: Tape,
+        flow: Dataflow,
+        findings: Findings,
+        intercepting: AbstractContextManager[Any],
+        value_guards: bool,
     ) -> None:
         self.tape = tape
         self.flow = flow
         self.findings = findings
         self.intercepting = intercepting
         self.bindings = Bindings(tape, flow, findings, intercepting)
+        self.guards = Guards(self.bindings, flow, findings, intercepting, value_guards)
 
     def compute(self, call: Call) -> Any:
         """A function of constants stays off the tape, and its result is a constant."""
@@ -75,12 +86,12 @@ class Recorder:
         with self.flow.logging([]) as operators:
             result = call.run()
         reason = self._dependence_on_values(call.name)
-        if not reason:
-            self.replay(operators, f"{call.name}()")
-        elif value_checks.only_validates():
+        if reason and value_checks.only_validates():
             self.tape.refuse(list(tensors_in(result)), [], reason, SHAPE_FIX)
+        elif not reason or self.guards.accept(call.operands):
+            self.replay(operators, "A slice" if call.name == "__getitem__" else f"{call.name}()")
         else:
-            self.findings.report(reason, SHAPE_FIX)
+            self.findings.report(reason, self.guards.fix(call.operands, SHAPE_FIX))
             return self._placeholder(result)
         self._note_views(result, call.operands)
         return result
@@ -89,6 +100,9 @@ class Recorder:
         """Put operators that have run on the tape. `caller` says what they make up."""
         for operator in operators:
             call = Call(operator.func, operator.name, operator.args, operator.kwargs)
+            if isinstance(operator.result, (bool, int, float)):
+                self.read_value(call, caller)
+                continue
             results = list(tensors_in(operator.result))
             with torch.set_grad_enabled(operator.grad_enabled):
                 parts = self._translate(call, operator.result)
@@ -99,6 +113,16 @@ class Recorder:
                 self._note_write(results[0], call, caller)
             else:
                 self._note_views(results, call.operands)
+
+    def read_value(self, call: Call, what: str) -> None:
+        """Python is about to learn something of varying tensors."""
+        if self.guards.accept(call.operands):
+            self.guards.keep_read(call, what)
+        else:
+            message = (
+                f"{what} reads a value that changes from run to run. A static graph would keep the example's."
+            )
+            self.findings.report(message, self.guards.fix(call.operands, _VALUE_FIX))
 
     def adopt(self, call: Call, replacement: Any) -> Any:
         """The call's real result, bound to the values of `replacement`.
@@ -136,6 +160,9 @@ class Recorder:
             if found is NotImplemented:
                 for tensor in filter(self.flow.varies, call.operands):
                     watched(tensor)
+                if self.guards.accept(call.operands):
+                    found = self.guards.with_fixed_shape(call, result)
+            if found is NotImplemented:
                 found = self._rewrite(self._promoted(call))
         except Refusal as refusal:
             self.findings.report(*refusal.args)
@@ -195,8 +222,13 @@ class Recorder:
 
     def _reshape(self, call: Call) -> Tensor:
         source, *sizes = call.operands
-        if not call.name.endswith("_as") and self.flow.varies(sizes):
-            self.findings.report(f"The shape that {call.name}() makes depends on tensor values.", SHAPE_FIX)
+        sizes = [] if call.name.endswith("_as") else sizes
+        if self.guards.accept(sizes):
+            for size in sizes:
+                self.guards.pin(size, f"A size in {call.name}()")
+        elif self.flow.varies(sizes) and not value_checks.only_validates():
+            message = f"The shape that {call.name}() makes depends on tensor values."
+            self.findings.report(message, self.guards.fix(sizes, SHAPE_FIX))
         result = self.run_untraced(call)
         if result is not source:
             expands = call.name in _EXPANSIONS and result.shape != source.shape

@@ -78,6 +78,7 @@ class _Entry:
     attrs: Mapping[str, Any]
     link: Link
     source: str
+    scopes_before: int
 
 
 @dataclass
@@ -109,7 +110,8 @@ class Tape:
         domain, _, op = op.rpartition("::")
         results = [Value() for _ in range(outputs)]
         domain = "" if domain == "onnx" else domain
-        self._entries.append(_Entry(op, domain, inputs, results, attrs, self.tracker.current, source_line()))
+        place = self.tracker.current, source_line(), self.tracker.entries
+        self._entries.append(_Entry(op, domain, inputs, results, attrs, *place))
         return results
 
     def refuse(self, results: Sequence[Tensor], inputs: Sequence[Value], message: str, fix: str) -> None:
@@ -142,9 +144,8 @@ class Tape:
             while inputs and not inputs[-1]:
                 inputs.pop()
             names = tuple(value.name for value in entry.outputs)
-            _add_node(
-                graph, Node(entry.op, tuple(inputs), names, entry.attrs, entry.domain, scope, entry.source)
-            )
+            node = Node(entry.op, tuple(inputs), names, entry.attrs, entry.domain, scope, entry.source)
+            _add_node(graph, replace(node, scopes_before=entry.scopes_before))
         return _distinct_outputs(graph, [_name_in(graph, value) for value in outputs])
 
     def _live(self, outputs: Sequence[Value]) -> list[_Entry]:

@@ -1,70 +1,155 @@
-"""Tells the harmless reads of a tensor's value in installed libraries from those that would freeze it."""
+"""Tells the harmless reads of a tensor's value in installed libraries from those that would freeze it.
+
+A read is harmless if the library's source shows that nothing but an error or a warning can follow from it.
+"""
 
 from __future__ import annotations
 
 import ast
 import linecache
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import lru_cache
+from pathlib import PurePath
+from types import FrameType
 
-from ipu_kit.capture.sites import is_library_file, model_frames
+from ipu_kit.capture.sites import is_library_file, is_torch_file, model_frames
 
-# Functions that only raise if their argument is false.
+# torch's and transformers' functions that only raise if their argument is false.
 _ASSERTIONS = frozenset(
     ["_assert", "_check", "_check_with", "_check_tensor_all_with", "torch_compilable_check"]
 )
-# Functions that look for a shortcut, with the answer that picks the general path, which is right for any values.
-_GENERAL_PATH = {
-    "_detect_is_causal_mask": False,
-    "_ignore_causal_mask_sdpa": False,
-    "_ignore_bidirectional_mask_sdpa": False,
-    "_prepare_4d_attention_mask_for_sdpa": False,
-}
+# Their functions that look for a shortcut. False picks the general path, which is right for any values.
+_SHORTCUT_TESTS = frozenset(
+    [
+        "_detect_is_causal_mask",
+        "_ignore_causal_mask_sdpa",
+        "_ignore_bidirectional_mask_sdpa",
+        "_prepare_4d_attention_mask_for_sdpa",
+    ]
+)
 _NOTICES = frozenset(["warn", "warning", "warning_once", "warning_advice", "info", "debug", "error"])
+_LOGGERS = frozenset(["warnings", "logging", "logger", "log"])
+_JUMPS = (ast.Return, ast.Break, ast.Continue, ast.Yield, ast.YieldFrom)
 
 
-def general_path_answer() -> bool | None:
-    """What to tell a library that asks about a value only to pick a faster equivalent; else None."""
+def seeks_shortcut() -> bool:
+    """Whether a library asks about a value only to pick a faster equivalent."""
     frame = next(model_frames(), None)
-    if frame is None or not is_library_file(frame.f_code.co_filename):
-        return None
-    return _GENERAL_PATH.get(frame.f_code.co_name)
+    return frame is not None and _is_one_of(frame, _SHORTCUT_TESTS)
 
 
 def only_validates() -> bool:
-    """Whether a library is reading the value merely to raise or to warn."""
-    for frame in model_frames():
-        code = frame.f_code
-        if not is_library_file(code.co_filename):
+    """Whether a library is reading the value merely to warn, or to raise an error that the model lets through."""
+    frames = list(model_frames())
+    for depth, frame in enumerate(frames):
+        filename = frame.f_code.co_filename
+        if not is_library_file(filename):
             return False
-        if code.co_name in _ASSERTIONS or frame.f_lineno in _validation_lines(code.co_filename):
-            return True
+        if _is_one_of(frame, _ASSERTIONS) or frame.f_lineno in _lines_of(filename).validating:
+            return not any(
+                outer.f_lineno in _lines_of(outer.f_code.co_filename).catching
+                for outer in frames[depth:]
+                if not is_torch_file(outer.f_code.co_filename)
+            )
     return False
 
 
+def _is_one_of(frame: FrameType, names: frozenset[str]) -> bool:
+    code = frame.f_code
+    return code.co_name in names and (
+        is_torch_file(code.co_filename) or "transformers" in PurePath(code.co_filename).parts
+    )
+
+
+@dataclass
+class _Lines:
+    validating: set[int] = field(default_factory=set)
+    catching: set[int] = field(default_factory=set)  # an error that is raised here may be handled
+
+
 @lru_cache(maxsize=64)
-def _validation_lines(filename: str) -> frozenset[int]:
-    lines: set[int] = set()
-    for node in ast.walk(ast.parse("".join(linecache.getlines(filename)))):
-        if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and _only_complains(node)):
-            lines.update(range(node.test.lineno, (node.test.end_lineno or node.test.lineno) + 1))
-    return frozenset(lines)
+def _lines_of(filename: str) -> _Lines:
+    lines = _Lines()
+    try:
+        module = ast.parse("".join(linecache.getlines(filename)))
+    except SyntaxError:  # a notebook's cell, or a file that has changed
+        return lines
+    for node, function in _statements(module, module):
+        if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and _only_complains(node, function)):
+            if not _contains(node.test, ast.NamedExpr):
+                lines.validating.update(_span(node.test, node.test))
+        elif isinstance(node, (ast.Try, ast.With)) and _catches(node):
+            lines.catching.update(_span(node.body[0], node.body[-1]))
+    return lines
 
 
-def _only_complains(statement: ast.stmt) -> bool:
-    if isinstance(statement, ast.If):
-        return all(_block_only_complains(block) for block in (statement.body, statement.orelse))
-    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
-        return getattr(statement.value.func, "attr", None) in _NOTICES
-    return _builds_text(statement)
+def _statements(parent: ast.AST, function: ast.AST) -> Iterator[tuple[ast.AST, ast.AST]]:
+    """Each with the function that it is in."""
+    for node in ast.iter_child_nodes(parent):
+        if not isinstance(node, ast.expr):
+            yield node, function
+            yield from _statements(node, node if isinstance(node, ast.FunctionDef) else function)
 
 
-def _block_only_complains(block: list[ast.stmt]) -> bool:
-    return bool(block and isinstance(block[-1], ast.Raise)) or all(map(_only_complains, block))
+def _span(first: ast.stmt | ast.expr, last: ast.stmt | ast.expr) -> range:
+    return range(first.lineno, (last.end_lineno or last.lineno) + 1)
 
 
-def _builds_text(statement: ast.stmt) -> bool:
-    """Whether it extends a message, or starts one: a string with spaces is no setting."""
-    if not isinstance(statement, (ast.Assign, ast.AugAssign)):
+def _contains(node: ast.AST, *kinds: type) -> bool:
+    return any(isinstance(inner, kinds) for inner in ast.walk(node))
+
+
+def _catches(node: ast.Try | ast.With) -> bool:
+    if isinstance(node, ast.With):
+        return any("suppress" in ast.dump(item) for item in node.items)
+    return not all(_raises(handler.body) for handler in node.handlers)
+
+
+def _raises(block: list[ast.stmt]) -> bool:
+    """Whether every way through it ends in an error."""
+    if not block or any(_contains(statement, *_JUMPS) for statement in block):
         return False
+    last = block[-1]
+    return (
+        _raises(last.body) and _raises(last.orelse)
+        if isinstance(last, ast.If)
+        else isinstance(last, ast.Raise)
+    )
+
+
+def _only_complains(statement: ast.stmt, function: ast.AST | None) -> bool:
+    """Given its `function`, it may also put together the text of a message."""
+    if isinstance(statement, ast.If):
+        return not _contains(statement.test, ast.NamedExpr) and all(
+            _raises(block) or all(_only_complains(inner, function) for inner in block)
+            for block in (statement.body, statement.orelse)
+        )
+    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
+        method = statement.value.func
+        if not isinstance(method, ast.Attribute) or method.attr not in _NOTICES:
+            return False
+        return getattr(method.value, "id", getattr(method.value, "attr", "")).strip("_").lower() in _LOGGERS
+    name = _text_variable(statement)
+    return bool(function and name and not _is_used(name, function))
+
+
+def _text_variable(statement: ast.AST) -> str:
+    """The variable to which the statement assigns or adds a string, if it does."""
+    if not isinstance(statement, (ast.Assign, ast.AugAssign)):
+        return ""
+    target, *others = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
     value = statement.value
-    return isinstance(value, ast.JoinedStr) or (isinstance(value, ast.Constant) and " " in str(value.value))
+    is_text = isinstance(value, ast.JoinedStr) or isinstance(getattr(value, "value", None), str)
+    return target.id if is_text and isinstance(target, ast.Name) and not others else ""
+
+
+def _is_used(name: str, node: ast.AST) -> bool:
+    """Whether anything in `node` but a warning or an error sees the variable."""
+    if isinstance(node, (ast.Global, ast.Nonlocal)):
+        return name in node.names
+    if isinstance(node, ast.Name):
+        return node.id == name and isinstance(node.ctx, ast.Load)
+    if isinstance(node, ast.Raise) or (isinstance(node, ast.stmt) and _only_complains(node, None)):
+        return False
+    return _text_variable(node) != name and any(_is_used(name, inner) for inner in ast.iter_child_nodes(node))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ipu_kit.capture.dataflow import is_mask
 from ipu_kit.capture.findings import SHAPE_FIX, STATE_FIX
 from ipu_kit.capture.module.state import Slot
 from ipu_kit.capture.tensors import tensors_in
@@ -21,6 +22,7 @@ class Writes:
         self._flow = recorder.flow
         self._findings = recorder.findings
         self._bindings = recorder.bindings
+        self._guards = recorder.guards
         self._intercepting = recorder.intercepting
         self._slots = {id(self._flow.memory(slot.stand_in)): slot for slot in slots}
 
@@ -85,7 +87,10 @@ class Writes:
     def set_data(self, call: Call) -> None:
         """`tensor.data = new` changes the values and keeps the gradient, like a write under `no_grad`."""
         tensor, new = call.args
-        if not self._may_write(tensor):
+        is_same = tensor.dtype == new.dtype and tensor.is_set_to(
+            new
+        )  # as in a `module.to` with nothing to do
+        if is_same or not self._may_write(tensor):
             return
         if (tensor.shape, tensor.dtype) != (new.shape, new.dtype):
             fix = "Use the new tensor itself."
@@ -104,10 +109,14 @@ class Writes:
     def _scatter(self, tensor: Tensor, items: list[Any], values: Tensor, accumulate: bool = False) -> Tensor:
         with self._intercepting:
             updated = indexing.scatter(tensor, items, values, self._flow.varies, accumulate)
+        masks = list(filter(is_mask, items))
+        if updated is None and self._guards.accept(masks):
+            with self._intercepting:
+                items = indexing.without_masks(items)
+            return self._scatter(tensor, items, values, accumulate)
         if updated is None:
-            self._findings.report(
-                "The number of values assigned through a mask depends on the mask.", SHAPE_FIX
-            )
+            message = "The number of values assigned through a mask depends on the mask."
+            self._findings.report(message, self._guards.fix(masks, SHAPE_FIX))
         return tensor if updated is None else updated
 
     def _assign(self, target: Tensor, new: Tensor) -> None:
