@@ -79,7 +79,13 @@ def large_data(folder, gigabytes):
 def large_model(folder, gigabytes):
     layers = round(gigabytes * 1e9 / (WIDTH * WIDTH * 4))
     size = layers * WIDTH * (WIDTH + 1) * 4
-    for case in ("build, run, save", "the same in fp16", "build, run, load", "export", "bundle: build, run, save"):
+    for case in (
+        "build, run, save",
+        "the same in fp16",
+        "build, run, load",
+        "export",
+        "bundle: build, run, save",
+    ):
         used = peak(folder, "-c", MODEL, case, str(layers))
         print(f"{case}: {used / size:.2f} x {size / 1e9:.2f} GB of weights", flush=True)
 
