@@ -18,8 +18,8 @@ from onnx import TensorProto
 from torch import Tensor
 
 from ipu_kit.capture.rewrites.table import OnnxOp, Rewrite
+from ipu_kit.capture.trace.bindings import view_positions
 from ipu_kit.capture.trace.tape import tensor_type
-from ipu_kit.capture.trace.views import view_positions
 from ipu_kit.graph.dtypes import to_code
 from ipu_kit.spec import GRAPHCORE_DOMAIN
 

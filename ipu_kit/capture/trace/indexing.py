@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ipu_kit.capture.dataflow import is_mask
-from ipu_kit.capture.trace import views
+from ipu_kit.capture.trace.bindings import all_positions, write_part
 
 _ALL = slice(None)
 
@@ -97,10 +97,10 @@ def scatter(
     """`tensor` after `tensor[items] = values`; None if that needs a shape that depends on a mask."""
     if any(map(is_mask, items)):
         return _fill_masked(tensor, items, values, accumulate)
-    positions = views.all_positions(tensor)[tuple(items)]
+    positions = all_positions(tensor)[tuple(items)]
     values = fit(values, positions.shape)
     if not accumulate and not varies(positions):
-        return views.write(tensor, positions, values)
+        return write_part(tensor, positions, values)
     method = Tensor.scatter_add if accumulate else Tensor.scatter
     return method(tensor.reshape(-1), 0, positions.reshape(-1), values.reshape(-1)).reshape(tensor.shape)
 
@@ -125,7 +125,7 @@ def _fill_masked(tensor: Tensor, items: list[Any], values: Tensor, accumulate: b
     values = fit(values, part.shape[part.dim() - trailing :])
     selected = mask.bool().reshape([*mask.shape, *[1] * trailing])
     filled = torch.where(selected, part + values if accumulate else values, part)
-    return views.write(tensor, views.all_positions(tensor)[basic], filled)
+    return write_part(tensor, all_positions(tensor)[basic], filled)
 
 
 def shortest(items: list[Any]) -> tuple[Any, ...]:

@@ -1,4 +1,7 @@
-"""Sees every torch function that the model calls, and sends it where it belongs."""
+"""A torch function mode: sees every torch function that the model calls, and sends it where it belongs.
+
+It works above the dispatcher, where `no_grad`, `detach`, `.tolist()` and whole layers can still be told apart.
+"""
 
 from __future__ import annotations
 
@@ -21,12 +24,12 @@ from ipu_kit.capture.findings import Findings, Refusal
 from ipu_kit.capture.module.state import Slot, traced_copy
 from ipu_kit.capture.rewrites import find_rewrite
 from ipu_kit.capture.tensors import map_leaves, map_tensors, tensors_in, watched
-from ipu_kit.capture.trace import in_place, indexing, value_checks
+from ipu_kit.capture.trace import indexing, value_checks
 from ipu_kit.capture.trace.call import Call, name_of, words
 from ipu_kit.capture.trace.complex_numbers import is_complex_call, record_complex
 from ipu_kit.capture.trace.recorder import Recorder
 from ipu_kit.capture.trace.tape import Tape
-from ipu_kit.capture.trace.writes import Writes
+from ipu_kit.capture.trace.writes import Writes, writes_first_argument
 
 # These run outside the trace, so that sizes are plain ints, as in eager PyTorch.
 _METADATA = words(
@@ -160,7 +163,7 @@ class Interceptor(TorchFunctionMode):
             return self._handlers[call.name](call)
         if call.kwargs.get("out") is not None:
             return self._writes.to_out(call)
-        if in_place.writes_first_argument(call.name):
+        if writes_first_argument(call.name):
             return self._writes.in_place(call)
         return self.recorder.compute(call)
 

@@ -1,8 +1,11 @@
-"""Captures calls that write to a tensor, as a new value followed by an assignment."""
+"""Functionalisation: a call that writes to a tensor becomes a new value, followed by an assignment.
+
+A graph has no operator that changes its input.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,9 +15,72 @@ from ipu_kit.capture.dataflow import is_mask
 from ipu_kit.capture.findings import SHAPE_FIX, STATE_FIX
 from ipu_kit.capture.module.state import Slot
 from ipu_kit.capture.tensors import tensors_in
-from ipu_kit.capture.trace import in_place, indexing
-from ipu_kit.capture.trace.call import Call
+from ipu_kit.capture.trace import indexing
+from ipu_kit.capture.trace.call import Call, words
 from ipu_kit.capture.trace.recorder import Recorder
+
+# These change a tensor's shape or autograd state, and leave its memory alone.
+_METADATA_WRITES = words("squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ detach_")
+
+_OPERATORS = {
+    "__iadd__": "add_",
+    "__isub__": "sub_",
+    "__imul__": "mul_",
+    "__idiv__": "div_",
+    "__itruediv__": "div_",
+    "__ifloordiv__": "floor_divide_",
+    "__imod__": "remainder_",
+    "__ipow__": "pow_",
+    "__iand__": "bitwise_and_",
+    "__ior__": "bitwise_or_",
+    "__ixor__": "bitwise_xor_",
+    "__ilshift__": "bitwise_left_shift_",
+    "__irshift__": "bitwise_right_shift_",
+}
+
+
+def _uniform(x: Tensor, a: float = 0.0, b: float = 1.0, *, generator: Any = None, **named: float) -> Tensor:
+    low, high = named.get("from", a), named.get("to", b)
+    return torch.rand(x.shape) * (high - low) + low
+
+
+def _bernoulli(x: Tensor, p: float | Tensor = 0.5, *, generator: Any = None) -> Tensor:
+    return torch.rand(x.shape) < p
+
+
+def _exponential(x: Tensor, lambd: float = 1.0, *, generator: Any = None) -> Tensor:
+    # Never zero, since callers take its logarithm.
+    return (torch.log(1 - torch.rand(x.shape)) / -lambd).clamp(min=torch.finfo(torch.float32).tiny)
+
+
+_NEW_CONTENTS: dict[str, Callable[..., Tensor]] = {
+    "copy_": lambda x, src, non_blocking=False: src,
+    "fill_": lambda x, value: torch.as_tensor(value, dtype=x.dtype),
+    "zero_": lambda x: x.new_zeros(()),
+    "fill_diagonal_": lambda x, fill_value: x.masked_fill(
+        torch.zeros(x.shape, dtype=torch.bool).fill_diagonal_(True), fill_value
+    ),
+    "uniform_": _uniform,
+    "normal_": lambda x, mean=0.0, std=1.0, *, generator=None: torch.randn(x.shape) * std + mean,
+    "bernoulli_": _bernoulli,
+    "exponential_": _exponential,
+}
+_RANDOM_WRITES = words(
+    "uniform_ normal_ bernoulli_ exponential_ random_ geometric_ cauchy_ log_normal_ dropout_ "
+    "feature_dropout_ alpha_dropout_ feature_alpha_dropout_"
+)
+
+
+def writes_first_argument(name: str) -> bool:
+    return name in _OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
+def _out_of_place(name: str) -> Callable[..., Tensor] | None:
+    name = _OPERATORS.get(name, name)
+    if name in _NEW_CONTENTS:
+        return _NEW_CONTENTS[name]
+    owners = (Tensor, torch, torch._C._nn)
+    return next((getattr(owner, name[:-1]) for owner in owners if hasattr(owner, name[:-1])), None)
 
 
 class Writes:
@@ -30,12 +96,12 @@ class Writes:
         target = call.args[0] if call.args else call.operands[0]
         if self._changes_nothing(call):
             return target
-        changes_values = call.name not in in_place.METADATA_WRITES
+        changes_values = call.name not in _METADATA_WRITES
         if changes_values and not all(map(self._may_write, tensors_in(target))):
             return target
-        if not self._flow.varies(call.operands) and call.name not in in_place.RANDOM_WRITES:
+        if not self._flow.varies(call.operands) and call.name not in _RANDOM_WRITES:
             return call.run()
-        function = in_place.out_of_place(call.name)
+        function = _out_of_place(call.name)
         if function is None or not isinstance(target, Tensor):
             fix = "Use operators that return a new tensor."
             self._findings.report(f"{call.name}() cannot be captured.", fix, "operator")
