@@ -19,6 +19,7 @@ from ipu_kit.errors import (
 from ipu_kit.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from ipu_kit.capture.module.taps import identity_loss
     from ipu_kit.optim import Optimizer
     from ipu_kit.plan import Plan
     from ipu_kit.session.session import Session
@@ -40,6 +41,7 @@ __all__ = [
     "Plan",
     "Problem",
     "Session",
+    "identity_loss",
     "ipu_shard_guard",
     "set_ipu_shard",
 ]
@@ -50,6 +52,7 @@ _HOMES = {
     "Optimizer": "optim",
     "Plan": "plan",
     "Session": "session.session",
+    "identity_loss": "capture.module.taps",
     "ipu_shard_guard": "strategy",
     "set_ipu_shard": "strategy",
     **{package: package for package in ("emulator", "parallel", "quant", "testing")},

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ipu_kit.capture.nesting import filled, flattened
 from ipu_kit.errors import ConfigError, ModelError, near_matches
 
 _USUAL_TARGET_NAMES = ("target", "targets", "labels", "label", "y")
@@ -17,7 +18,7 @@ _USUAL_TARGET_NAMES = ("target", "targets", "labels", "label", "y")
 
 @dataclass(frozen=True)
 class Example:
-    values: dict[str, Any]  # tensors, and arguments such as None or False that are fixed at capture
+    values: dict[str, Any]  # tensors, nested or not, and arguments such as None that are fixed at capture
     positional: bool
     target: str | None = None  # the key of the value that goes to the loss and not to the model
 
@@ -27,27 +28,71 @@ class Example:
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:
-        return {name: value for name, value in self.values.items() if isinstance(value, torch.Tensor)}
+        """By their flat names."""
+        return {
+            name: value for name, value in flattened(self.values).items() if isinstance(value, torch.Tensor)
+        }
 
-    def micro_batch(self, rows: int | None) -> Example:
-        """The example cut or repeated to `rows` rows, or with its own number."""
-        own = common_rows({name: tuple(tensor.shape) for name, tensor in self.tensors.items()})
-        chosen = torch.arange(rows or own) % own
-        return replace(self, values={**self.values, **{name: t[chosen] for name, t in self.tensors.items()}})
+    @property
+    def has_common_rows(self) -> bool:
+        return len({tensor.shape[:1] for tensor in self.tensors.values()}) == 1
+
+    def with_tensors(self, tensors: Mapping[str, torch.Tensor]) -> Example:
+        return replace(self, values=filled(self.values, tensors))
+
+    def micro_batch(self, rows: int | None, micro_batches: int = 1) -> Example:
+        """The example cut or repeated to `rows` rows, or with its own number.
+
+        Inputs whose first axes differ cannot be: they are one micro-batch, or a step of `micro_batches`.
+        """
+        tensors = self.tensors
+        sizes = first_axes({name: tuple(tensor.shape) for name, tensor in tensors.items()})
+        if self.has_common_rows:
+            chosen = torch.arange(rows or sizes[0]) % sizes[0]
+            return self.with_tensors({name: tensor[chosen] for name, tensor in tensors.items()})
+        if rows is None:
+            return self
+        may_be_step = rows * micro_batches in sizes and not any(size % micro_batches for size in sizes)
+        if may_be_step and (rows not in sizes or sizes[-1] == rows * micro_batches):
+            return self.with_tensors(
+                {name: tensor.chunk(micro_batches)[0] for name, tensor in tensors.items()}
+            )
+        if rows not in sizes:
+            listed = ", ".join(f"{name} has {size}" for name, size in zip(tensors, sizes))
+            raise ModelError(
+                f"micro_batch_size is {rows}, but of the example's rows {listed}. Inputs that differ in axis 0 "
+                "cannot be cut to size: give exactly one micro-batch, and leave micro_batch_size out."
+            )
+        return self
+
+    def step(self, rows: int, micro_batches: int) -> Example:
+        """The example cut or repeated to `micro_batches` of `rows` rows."""
+        if self.has_common_rows:
+            return self.micro_batch(rows * micro_batches)
+        one = self.micro_batch(rows, micro_batches)
+        return self.with_tensors({name: torch.cat([x] * micro_batches) for name, x in one.tensors.items()})
+
+
+def first_axes(shapes: Mapping[str, tuple[int, ...]]) -> list[int]:
+    """The sizes of the axes along which a step is split into micro-batches."""
+    if not shapes or any(shape[:1] in ((), (0,)) for shape in shapes.values()):
+        raise _no_batch_axis(shapes, "of a size above 0")
+    return [shape[0] for shape in shapes.values()]
 
 
 def common_rows(shapes: Mapping[str, tuple[int, ...]]) -> int:
-    """The size of the batch axis, which every input must share."""
-    leading = {shape[:1] for shape in shapes.values()}
-    if len(leading) != 1 or leading & {(), (0,)}:
-        listed = (
-            ", ".join(f"{name} is {list(shape)}" for name, shape in shapes.items()) or "there is no tensor"
-        )
-        raise ModelError(
-            f"Axis 0 of every input must be the batch, of one size above 0, but {listed}. "
-            "Give each input one row for each sample, and keep what all samples share in a buffer of the model."
-        )
-    return leading.pop()[0]
+    """The size of the batch axis, where every input must share it."""
+    if len(set(first_axes(shapes))) > 1:
+        raise _no_batch_axis(shapes, "of one size")
+    return next(iter(shapes.values()))[0]
+
+
+def _no_batch_axis(shapes: Mapping[str, tuple[int, ...]], needed: str) -> ModelError:
+    listed = ", ".join(f"{name} is {list(shape)}" for name, shape in shapes.items()) or "there is no tensor"
+    return ModelError(
+        f"Axis 0 of every input must be the batch, {needed}, but {listed}. "
+        "Give each input one row for each sample, and keep what all samples share in a buffer of the model."
+    )
 
 
 def read_example(
@@ -66,7 +111,9 @@ def read_example(
         raise ModelError(
             f"`inputs` must be an example, as a tuple or a dict of arrays or tensors, not {type(inputs).__name__}."
         )
-    values = {name: _as_tensor(name, value) for name, value in values.items()}
+    scalars = {name: np.asarray(value) for name, value in values.items() if isinstance(value, np.generic)}
+    values = {**values, **scalars}
+    values = filled(values, {name: _as_tensor(name, value) for name, value in flattened(values).items()})
     if target is not None and not isinstance(values[target], torch.Tensor):
         raise ModelError(
             f"The target {target!r} must be an array or a tensor, not {type(values[target]).__name__}."
@@ -120,24 +167,12 @@ def _target_key(values: Mapping[str, Any], module: torch.nn.Module | None, targe
     )
 
 
-def _as_tensor(name: str, value: Any) -> Any:
-    if isinstance(value, (np.ndarray, np.generic)):
+def _as_tensor(name: str, value: torch.Tensor | np.ndarray) -> torch.Tensor:
+    if isinstance(value, np.ndarray):
         try:
-            value = torch.from_numpy(np.require(value, requirements=("C", "W")))
+            return torch.from_numpy(np.require(value, requirements=("C", "W")))
         except (TypeError, ValueError) as error:
             raise ModelError(
                 f"The input {name!r} has dtype {value.dtype}. Use floats, integers or bool."
             ) from error
-    if not isinstance(value, torch.Tensor):
-        if _holds_tensors(value):
-            raise ModelError(
-                f"The input {name!r} is a {type(value).__name__} of tensors. Pass each as an input of its own."
-            )
-        return value
     return torch.zeros(value.shape, dtype=value.dtype) if value.is_meta else value.detach().cpu()
-
-
-def _holds_tensors(value: Any) -> bool:
-    if isinstance(value, (Mapping, tuple, list)):
-        return any(map(_holds_tensors, value.values() if isinstance(value, Mapping) else value))
-    return isinstance(value, (np.ndarray, torch.Tensor))

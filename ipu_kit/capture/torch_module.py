@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -21,12 +21,14 @@ from ipu_kit.capture.module.objects import parts, preserved
 from ipu_kit.capture.module.outputs import named_outputs, unused_name
 from ipu_kit.capture.module.shared_statistics import separate_statistics
 from ipu_kit.capture.module.state import ModelState, traced_copy
+from ipu_kit.capture.module.taps import Taps
 from ipu_kit.capture.module.written_buffers import (
     add_updates,
     final_values,
     kept_stand_ins,
     note_replacements,
 )
+from ipu_kit.capture.nesting import filled, flattened
 from ipu_kit.capture.sites import ScopeTracker
 from ipu_kit.capture.tensors import dtype_name, watched
 from ipu_kit.capture.trace.autograd import captured_functions
@@ -52,19 +54,34 @@ def capture_module(
     trained: Collection[str],
     batched: bool = True,
     value_guards: bool = False,
+    observed: Sequence[str] = (),
+    keep_modes: bool = False,
 ) -> Graph:
     """Trace `module(*args.values(), **kwargs)`, then `loss(output, target)`. The module is left as it was.
 
     Each tensor argument, and then the target, becomes an input; other arguments are fixed. `trained` names the
-    parameters that the optimizer updates. `batched` says that axis 0 of every input is the batch.
+    parameters that the optimizer updates. `batched` says that axis 0 of every input is the batch. What the
+    `observed` modules return becomes outputs too.
     What a static graph cannot hold is listed in the graph's `problems`; a forward that fails is a ModelError.
     """
-    examples = _examples(module, {**args, **kwargs}, target)
-    fixed = {name: value for name, value in {**args, **kwargs}.items() if name not in examples}
+    arguments = {**args, **kwargs}
+    examples = flattened({**arguments, **dict([target] if target else [])})
+    fixed = {
+        name: value
+        for name, value in filled(arguments, dict.fromkeys(examples)).items()
+        if name not in examples
+    }
+    _check_examples(module, examples, fixed)
+    taps, trained = Taps(module, observed), trained if training else ()
+    stored: set[str] = set()
 
     def forward(inputs: Mapping[str, Tensor]) -> Any:
-        positional = [inputs.get(name, value) for name, value in args.items()]
-        return module(*positional, **{name: inputs.get(name, value) for name, value in kwargs.items()})
+        given = filled(arguments, inputs)
+        with taps.installed():
+            result = module(*(given[name] for name in args), **{name: given[name] for name in kwargs})
+        nested = {name: value for name, value in given.items() if value is not arguments[name]}
+        stored.update(name for name, tensor in flattened(nested).items() if tensor is not inputs.get(name))
+        return result
 
     with _LOCK, torch.inference_mode(False), preserved_generators(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -72,53 +89,55 @@ def capture_module(
         written: set[str] = set()
         while True:
             with preserved(part for value in fixed.values() for part in parts(value)):
-                capture = _Capture(
-                    module, examples, fixed, training, trained if training else (), batched, written
-                )
+                state = ModelState(module, trained, keep_modes)
+                capture = _Capture(module, state, taps, examples, fixed, training, batched, written)
                 graph = capture.run(forward, loss, target[0] if target else "", value_guards)
             if capture.written <= written:
                 break
             written |= capture.written
+    if stored:
+        warn(
+            f"forward stores {', '.join(map(repr, sorted(stored)))} in its arguments, where the caller of a session "
+            "will not find it. Return it, or write to the tensor in place."
+        )
     for message in capture.warnings:
         warn(message)
     return graph
 
 
-def _examples(
-    module: torch.nn.Module, arguments: Mapping[str, Any], target: tuple[str, Tensor] | None
-) -> dict[str, Tensor]:
-    examples, problems = {}, []
+def _check_examples(
+    module: torch.nn.Module, examples: Mapping[str, Tensor], fixed: Mapping[str, Any]
+) -> None:
+    problems = []
     own = set(map(id, [*module.modules(), *module.parameters(), *module.buffers()]))
-    for name, value in [*arguments.items(), *([target] if target else [])]:
-        if not isinstance(value, Tensor):
-            if any(
-                isinstance(part, (Tensor, np.ndarray)) and id(part) not in own for part in parts(value, own)
-            ):
-                message = f"Input '{name}' is a {type(value).__name__}, whose tensors would keep the example's values."
-                problems.append(Problem("capture", message, OBJECT_FIX))
-        elif value.layout != torch.strided or value.is_complex() or value.is_quantized or value.is_nested:
+    for name, value in fixed.items():
+        if any(isinstance(part, (Tensor, np.ndarray)) and id(part) not in own for part in parts(value, own)):
+            message = (
+                f"Input '{name}' is a {type(value).__name__}, whose tensors would keep the example's values."
+            )
+            problems.append(Problem("capture", message, OBJECT_FIX))
+    for name, value in examples.items():
+        if value.layout != torch.strided or value.is_complex() or value.is_quantized or value.is_nested:
             message = f"Input '{name}' is sparse, nested, quantized or complex."
             problems.append(Problem("dtype", message, "Pass a dense tensor of real numbers."))
-        else:
-            examples[name] = value
     raise_problems(problems)
-    return examples
 
 
 class _Capture:
     def __init__(
         self,
         module: torch.nn.Module,
+        state: ModelState,
+        taps: Taps,
         examples: dict[str, Tensor],
         fixed: Mapping[str, Any],
         training: bool,
-        trained: Collection[str],
         batched: bool,
         written: Collection[str],
     ) -> None:
         self._examples = examples
         self._training = training
-        self._state = ModelState(module, trained)
+        self._state, self._taps = state, taps
         for slot in self._state.slots:
             slot.is_written = slot.name in written
         self._weights = [slot for slot in self._state.slots if slot.is_weight]
@@ -214,6 +233,7 @@ class _Capture:
     def _named_results(self, result: Any, loss: Callable[..., Any] | None, target: str) -> dict[str, Tensor]:
         # Copies, since the loss may write to what it is given.
         outputs = {name: tensor.clone() for name, tensor in named_outputs(result).items()}
+        outputs = self._taps.added_to(outputs, with_loss=loss is None)
         if loss is not None:
             if "loss" in outputs:
                 outputs[unused_name("model_loss", outputs)] = outputs.pop("loss")

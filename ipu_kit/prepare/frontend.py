@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ipu_kit.capture.bundle import Bundle, fit_to_example
-from ipu_kit.capture.example import Example, common_rows, read_example
+from ipu_kit.capture.example import Example, first_axes, read_example
 from ipu_kit.capture.onnx_model import capture_onnx
 from ipu_kit.capture.tensors import to_numpy
 from ipu_kit.capture.torch_module import capture_module
@@ -72,7 +72,7 @@ def capture(strategy: IpuStrategy, request: Request) -> Captured:
     if strategy.runtime == "poptorch" and request.observe:
         raise ConfigError("`observe` needs runtime 'popart', but runtime is 'poptorch'.")
     check_loss(request)
-    example = _example(strategy, request)
+    example, request = _example(strategy, request), replace(request, keep_modes=strategy.keep_module_modes)
     if request.module is None:
         graph = _read_graph(strategy, request, example)
         shapes = {name: entry.shape for name, entry in graph.state.items() if entry.is_parameter}
@@ -91,7 +91,9 @@ def capture(strategy: IpuStrategy, request: Request) -> Captured:
         target=(example.target, example.values[example.target]) if traces_loss and example.target else None,
         training=request.training,
         trained=bound.trained if bound else (),
-        batched=StepShape.of(strategy).batched,
+        batched=StepShape.of(strategy).batched and example.has_common_rows,
+        observed=request.observed_scopes,
+        keep_modes=request.keep_modes,
     )
     return Captured(request, graph, example, bound)
 
@@ -130,8 +132,8 @@ def value_problems(graph: Graph, lowered: Graph, request: Request) -> list[Probl
 def step_shape(strategy: IpuStrategy, graph: Graph) -> StepShape:
     shapes = {port.name: graph.types[port.tensor].shape for port in graph.inputs if not port.is_internal}
     step = StepShape.of(strategy)
-    rows = common_rows(shapes) if step.batched else next((shape[0] for shape in shapes.values() if shape), 1)
-    return replace(step, micro_batch_size=rows)
+    sizes = first_axes(shapes) if step.batched else [shape[0] for shape in shapes.values() if shape] or [1]
+    return step if strategy.micro_batch_size in sizes else replace(step, micro_batch_size=sizes[0])
 
 
 def _example(strategy: IpuStrategy, request: Request) -> Example | None:
@@ -140,7 +142,8 @@ def _example(strategy: IpuStrategy, request: Request) -> Example | None:
     example = read_example(
         request.inputs, request.module, has_loss=request.loss is not None, target=request.target
     )
-    return example.micro_batch(strategy.micro_batch_size) if StepShape.of(strategy).batched else example
+    step = StepShape.of(strategy)
+    return example.micro_batch(strategy.micro_batch_size, step.micro_batches) if step.batched else example
 
 
 def _read_graph(strategy: IpuStrategy, request: Request, example: Example | None) -> Graph:
@@ -178,7 +181,7 @@ def _in_example_order(graph: Graph, example: Example | None) -> Graph:
     """`run` takes its inputs in the example's order, wherever in a dict the target stood."""
     if example is None or example.positional:
         return graph
-    order = {name: index for index, name in enumerate(example.values)}
+    order = {name: index for index, name in enumerate(example.tensors)}
     return replace(graph, inputs=sorted(graph.inputs, key=lambda port: order.get(port.name, len(order))))
 
 

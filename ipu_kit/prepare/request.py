@@ -43,6 +43,7 @@ class Request:
     optimizer: Any = None
     outputs: Sequence[str] | None = None
     observe: Sequence[str] | None = ()
+    keep_modes: bool = False  # the strategy's keep_module_modes, for all that call the model
 
     @property
     def observed_gradients(self) -> list[str]:

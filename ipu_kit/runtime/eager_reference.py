@@ -17,6 +17,7 @@ from ipu_kit.capture.module.generators import preserved_generators
 from ipu_kit.capture.module.objects import parts, preserved
 from ipu_kit.capture.module.outputs import named_outputs
 from ipu_kit.capture.module.state import ModelState, traced_copy
+from ipu_kit.capture.module.taps import Taps
 from ipu_kit.graph.losses import LOSS_OUTPUT
 from ipu_kit.prepare.request import Request
 
@@ -57,7 +58,7 @@ class _WithoutDropout(TorchDispatchMode):
 def run_eager(request: Request, micro_batches: Sequence[Example], trained: Sequence[str]) -> Reference:
     """In fp32, with dropout off. `trained` names the parameters whose gradients are wanted."""
     module, reference = request.model, Reference()
-    state = ModelState(module, trained)
+    state = ModelState(module, trained, request.keep_modes)
     with state.swapped(request.training), preserved_generators(), torch.enable_grad():
         for example in micro_batches:
             with _WithoutDropout(), _recording(module, [] if reference.outputs else reference.module_results):
@@ -72,14 +73,12 @@ def run_eager(request: Request, micro_batches: Sequence[Example], trained: Seque
 
 
 def _forward(request: Request, example: Example) -> dict[str, torch.Tensor]:
-    values = {
-        **example.values,
-        **{name: traced_copy(tensor).clone() for name, tensor in example.tensors.items()},
-    }
+    copies = {name: traced_copy(tensor).clone() for name, tensor in example.tensors.items()}
+    values, taps = dict(example.with_tensors(copies).values), Taps(request.model)
     target = values.pop(example.target) if example.target else None
-    with preserved(part for value in values.values() for part in parts(value)):
+    with preserved(part for value in values.values() for part in parts(value)), taps.installed():
         result = request.model(*values.values()) if example.positional else request.model(**values)
-    outputs = named_outputs(result)
+    outputs = taps.added_to(named_outputs(result), with_loss=request.loss is None)
     if isinstance(request.loss, str):
         scored = outputs.get("logits", next(iter(outputs.values())))
         outputs[LOSS_OUTPUT] = _TORCH_LOSSES[request.loss](scored, target)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ipu_kit.capture.nesting import flattened
 from ipu_kit.capture.tensors import converted, numpy_dtype, to_numpy, to_torch
 from ipu_kit.errors import ModelError, near_matches, raise_problems
 from ipu_kit.graph import ops
@@ -33,7 +34,8 @@ class _Input:
     ) -> None:
         self._half = half
         self.port, self.type, self._step, self.ranges = port, type_, step, ranges
-        self._shape = (step.rows, *type_.shape[1:]) if step.batched else type_.shape
+        shape = type_.shape
+        self._shape = (step.micro_batches * shape[0], *shape[1:]) if step.batched else shape
         self._kinds = _ACCEPTED_KINDS[type_.dtype.kind]
 
     def stream(self, array: np.ndarray) -> np.ndarray:
@@ -57,6 +59,11 @@ class _Input:
     def _wrong_shape(self, shape: tuple[int, ...]) -> ModelError:
         name = self.port.name
         if shape and self._shape and shape[1:] == self._shape[1:]:
+            if self._shape[0] != self._step.rows:
+                return ModelError(
+                    f"The input {name!r} has {shape[0]} rows, but a step takes {self._shape[0]}: "
+                    f"{self._step.micro_batches} micro-batches of {self.type.shape[0]}, joined along axis 0."
+                )
             return ModelError(
                 f"The input {name!r} has {shape[0]} rows, but a step takes {self._step}. Batch the data by "
                 "session.samples_per_step with drop_last=True; in inference, `predict` takes any number."
@@ -112,17 +119,40 @@ class Batching:
             if not port.is_internal
         }
         axes = batch_axes(graph, step.micro_batch_size)
+        # Where the inputs' first axes differ, an output may follow any of them.
+        for rows in {input_.type.shape[0] for input_ in self.inputs.values() if step.batched} - {
+            step.micro_batch_size
+        }:
+            axes.update({name: 0 for name, axis in batch_axes(graph, rows).items() if axis == 0})
         self.outputs = [_output(graph, lowered, port, step, axes) for port in graph.outputs]
         self._outputs_without: dict[frozenset[str], list[Output] | None] = {frozenset(): self.outputs}
 
     def arrays(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], bool]:
         """The inputs by name, and whether they came as tensors."""
-        given = dict(zip(self.inputs, inputs), **named)
-        is_known = len(inputs) + len(named) == len(given) and given.keys() <= self.inputs.keys()
-        if not is_known or self._outputs_for(given) is None:
+        names = list(self.inputs)
+        pairs: list[tuple[str, Any]] = []
+        for value in inputs:
+            pairs += self._by_position(names[len(pairs)] if len(pairs) < len(names) else "", value).items()
+        for name, value in named.items():
+            pairs += ({} if name in self.inputs else flattened({name: value})).items() or [(name, value)]
+        given = dict(pairs)
+        if (
+            len(given) < len(pairs)
+            or not given.keys() <= self.inputs.keys()
+            or self._outputs_for(given) is None
+        ):
             raise self._wrong_inputs(inputs, named)
         arrays = {name: to_numpy(value, f"The input {name!r}") for name, value in given.items()}
         return arrays, any(isinstance(value, torch.Tensor) for value in given.values())
+
+    def _by_position(self, name: str, value: Any) -> dict[str, Any]:
+        """The input `name`, or those of a nested argument of which it is one."""
+        if not isinstance(value, (torch.Tensor, np.ndarray)):
+            for argument in (name[:index] for index, character in enumerate(name) if character == "_"):
+                flat = flattened({argument: value})
+                if name in flat and flat.keys() <= self.inputs.keys():
+                    return flat
+        return {name: value}
 
     def outputs_for(self, arrays: Mapping[str, np.ndarray]) -> list[Output]:
         """All of them, or without the labels those that need none."""

@@ -19,6 +19,7 @@ from ipu_kit.backends.poptorch.scopes import Follower, Script
 from ipu_kit.capture.example import read_example
 from ipu_kit.capture.module.outputs import named_outputs, unused_name
 from ipu_kit.capture.module.state import ModelState, Slot
+from ipu_kit.capture.module.taps import Taps
 from ipu_kit.errors import ModelError
 from ipu_kit.graph.ir import Graph
 from ipu_kit.graph.losses import IGNORED_LABEL, LOSS_OUTPUT
@@ -88,7 +89,11 @@ class Forward:
         self._poptorch, self._model, self._loss = poptorch, request.model, request.loss
         has_loss = request.loss is not None
         self._example = read_example(request.inputs, request.model, has_loss=has_loss, target=request.target)
-        self._state = ModelState(request.model, prepared.optimizer.trained if prepared.optimizer else ())
+        self._state = ModelState(
+            request.model,
+            prepared.optimizer.trained if prepared.optimizer else (),
+            strategy.keep_module_modes,
+        )
         precision = default_precision(strategy, prepared.lowered) or "fp32"
         self.script = Script(place(strategy, prepared.lowered), effective_scopes(strategy), precision)
         self.names = {safe_name(slot.name): slot.name for slot in self._state.slots}  # by the graph's
@@ -140,10 +145,11 @@ class Forward:
 
     def _outputs(self, follower: Follower, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         example = self._example
-        values = follower.cast({name: inputs[name] for name in example.model_values if name in inputs})
-        values = {**example.model_values, **values}
-        result = self._model(*values.values()) if example.positional else self._model(**values)
-        outputs = named_outputs(result)
+        given = follower.cast({name: tensor for name, tensor in inputs.items() if name != example.target})
+        values, taps = example.with_tensors(given).model_values, Taps(self._model)
+        with taps.installed():
+            result = self._model(*values.values()) if example.positional else self._model(**values)
+        outputs = taps.added_to(named_outputs(result), with_loss=example.target is None)
         if example.target is None:
             if self._graph.loss is not None and LOSS_OUTPUT not in outputs:
                 outputs[LOSS_OUTPUT] = next(tensor for tensor in outputs.values() if tensor.numel() == 1)

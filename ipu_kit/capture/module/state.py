@@ -67,9 +67,9 @@ def traced_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class ModelState:
-    def __init__(self, model: torch.nn.Module, trained: Collection[str]) -> None:
+    def __init__(self, model: torch.nn.Module, trained: Collection[str], keep_modes: bool = False) -> None:
         _refuse_unreadable(model)
-        self._model = model
+        self._model, self._keep_modes = model, keep_modes
         parameters = dict(model.named_parameters(remove_duplicate=False))
         self._trained = {id(parameters[name]) for name in trained if name in parameters}
         self._slots: dict[int, Slot] = {}
@@ -109,7 +109,7 @@ class ModelState:
     def swapped(self, training: bool) -> Iterator[None]:
         """Put the stand-ins and the modes of the capture in place."""
         with preserved(_holders(self._model)):
-            if not training or not self._model.training:
+            if not self._keep_modes and not (training and self._model.training):
                 self._model.train(training)
             for module in self._model.modules():
                 _undo_compile(module)
