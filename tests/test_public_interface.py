@@ -33,6 +33,7 @@ SIGNATURES = {
     "IpuStrategy.to_poptorch": "self training",
     "NameScopeHelper": "name",
     "Optimizer": "name",
+    "identity_loss": "tensor reduction",
     "ipu_shard_guard": "index stage",
     "set_ipu_shard": "call_func index stage",
     "Plan.to_dict": "self",

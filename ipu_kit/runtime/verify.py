@@ -82,7 +82,7 @@ def verify(
         return [random.problem("verify", message, "Switch the randomness off for the comparison.")]
 
     step = probe.step
-    example = example.micro_batch(step.rows) if step.batched else example
+    example = example.step(step.micro_batch_size, step.micro_batches) if step.batched else example
     # Also the weights that the graph gives no gradient: torch may give them one.
     trained = prepared.optimizer.requested if prepared.optimizer else ()
     reference = run_eager(request, _split(example, step.micro_batches), trained)
@@ -118,8 +118,7 @@ def _split(example: Example, count: int) -> list[Example]:
         return [example]
     parts = {name: tensor.chunk(count) for name, tensor in example.tensors.items()}
     return [
-        replace(example, values={**example.values, **{name: part[index] for name, part in parts.items()}})
-        for index in range(count)
+        example.with_tensors({name: part[index] for name, part in parts.items()}) for index in range(count)
     ]
 
 

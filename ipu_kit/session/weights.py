@@ -38,7 +38,11 @@ class Weights:
         """torch updates a BatchNorm even if nothing reads its result. PopART drops it."""
         counted = (name.rpartition(".")[0] for name, entry in self._graph.state.items() if entry.increment)
         idle = [module for module in counted if f"{module}.running_mean" in self._on_host]
-        if idle:
+        if idle and not self._graph.training:
+            warn(
+                f"The running statistics of {listing(map(repr, idle))} stay as they are in an inference session."
+            )
+        elif idle:
             warn(
                 f"The running statistics of {listing(map(repr, idle))} stay as they are: neither the loss nor "
                 "an output depends on the layer. Name its result in `outputs` to have them updated."

@@ -44,6 +44,7 @@ class IpuStrategy:
         batches_per_step: int
         loss_normalization: Literal["micro_batch", "update"]
         gradient_reduction: Literal["mean", "sum"]
+        keep_module_modes: bool
         is_training: bool | None
         num_ipus: int | None
         enable_pipelining: bool

@@ -110,6 +110,7 @@ class StrategyOptions(_PaddleAliases):
         "micro_batch", "Average a loss over the targets of each micro-batch, or over those of a whole update."
     )
     gradient_reduction: Literal["mean", "sum"] = _option("mean", "How an update joins its micro-batches.")
+    keep_module_modes: bool = _option(False, "Leave each module in its train or eval mode.")
     is_training: Optional[bool] = _option(None, "If set, the build must agree with it.")
 
     num_ipus: Optional[IpuCount] = _option(None, "IPUs over all replicas; by default what the model needs.")

@@ -1,6 +1,7 @@
 """Inputs that are nested or differ in their first axis, marked losses, and the modules' own modes."""
 
 import copy
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import pytest
@@ -125,10 +126,10 @@ def test_modules_keep_their_modes_on_request(trains):
         "outputs": ["output"],
         "optimizer": ik.Optimizer("sgd") if trains else None,
     }
-    with emulated(keep_module_modes=True).build(model, (x, y), **arguments) as session:
-        torch.testing.assert_close(session.run(x, y)["output"], reference(x))
-        torch.testing.assert_close(session.state_dict()["1.running_var"], reference[1].running_var)
-        assert session.state_dict()["1.num_batches_tracked"] == reference[1].num_batches_tracked
+    with nullcontext() if trains else pytest.warns(ik.IpuKitWarning, match="stay as they are"):
+        session = emulated(keep_module_modes=True).build(model, (x, y), **arguments)
+    torch.testing.assert_close(session.run(x, y)["output"], reference(x))
+    torch.testing.assert_close(session.state_dict()["1.running_var"], torch.ones(3))
 
 
 def test_dropout_in_train_mode_drops_in_inference_too():

@@ -65,7 +65,7 @@ def test_without_batching_options_shapes_are_taken_as_they_are():
     with emulated().build(model, inputs) as session:
         torch.testing.assert_close(tuple(session.run(*inputs).values()), model(*inputs))
     with pytest.raises(ik.ModelError, match="Axis 0 of every input"):
-        emulated(batches_per_step=2).build(model, inputs)
+        emulated(batches_per_step=2).build(model, (inputs[0], torch.tensor(1.0)))
 
 
 @pytest.mark.parametrize("count", [1, 5, 12, 17])
