@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import os
 import sys
 from dataclasses import dataclass
 from types import ModuleType
@@ -59,7 +60,16 @@ def find(name: str) -> SdkModule:
             reason=f"the installed `{name}` is an unrelated package, not the Poplar SDK's",
             fix=f"Run `pip uninstall {name}`. The real one comes with the SDK and is not on PyPI.",
         )
+    if name == "poptorch":
+        _spell_flag_as_number("POPTORCH_IPU_MODEL")
     return SdkModule("found", module)
+
+
+def _spell_flag_as_number(variable: str) -> None:
+    """We also take true and false, on which PopTorch's parser crashes."""
+    value = os.environ.get(variable)
+    if value is not None and not value.isdigit():
+        os.environ[variable] = str(int(value.lower() == "true"))
 
 
 def _diagnose(name: str, error: Exception, after_onnx: bool) -> SdkModule:
@@ -72,4 +82,6 @@ def _diagnose(name: str, error: Exception, after_onnx: bool) -> SdkModule:
     return SdkModule("broken", None, f"`import {name}` failed ({type(error).__name__}: {error})", _ENABLE_SDK)
 
 
+# Without it, a Pod's RDMA driver hangs when a process forks, as for a data worker. PopART does not set it.
+os.environ.setdefault("RDMAV_FORK_SAFE", "1")
 find("popart")

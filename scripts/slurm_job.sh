@@ -22,6 +22,9 @@ if [[ -n ${VENV:-} ]]; then
     source "$VENV/bin/activate" || exit 1
 fi
 
+# So that a requeued job does not compile again. The job's own cache_path comes first.
+export POPART_CACHE_DIR=${POPART_CACHE_DIR:-$PWD/ipu-kit-cache}
+
 # In the background, since bash runs no trap while a foreground command runs.
 ipu-kit train "$@" --resume &
 job=$!

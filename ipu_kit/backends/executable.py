@@ -11,19 +11,25 @@ import importlib
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from ipu_kit.errors import ConfigError, ModelError, warn
+from ipu_kit.backends.custom_ops import load_custom_ops
+from ipu_kit.errors import ConfigError, warn
 from ipu_kit.files import file_checksum
 from ipu_kit.graph.onnx_export import to_onnx
 from ipu_kit.host.devices import Device
-from ipu_kit.host.engine_options import engine_options
+from ipu_kit.host.engine_options import engine_options, target_options
 from ipu_kit.host.launch import Launch
 from ipu_kit.optim.popart_optimizer import make_popart_optimizer
-from ipu_kit.strategy.session_options import make_session_options, session_option_values
+from ipu_kit.strategy.session_options import (
+    has_virtual_graphs,
+    make_session_options,
+    session_option_values,
+    sharding_domains,
+)
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -46,9 +52,8 @@ class Program:
     patterns: dict[str, bool]
     libraries: list[str]  # shared objects with custom operators
     under_poprun: bool = False
-    final_anchors: Sequence[
-        str
-    ] = ()  # those of `anchors` that are read once a step, not for each micro-batch
+    final_anchors: Sequence[str] = ()  # those of `anchors` that are read only once a step
+    variables: dict[str, list[Any]] = field(default_factory=dict)  # [dtype, shape] of each that is expected
 
     def open(self, popart: ModuleType, model: Path, device: Any, cache: Path | None) -> Any:
         """A session that is not yet compiled."""
@@ -82,7 +87,8 @@ class Program:
 
 
 def export_model(prepared: Prepared, **options: Any) -> ModelProto:
-    sharded, pipelined = prepared.ipus_per_replica > 1, prepared.strategy.enable_pipelining
+    strategy = prepared.strategy
+    sharded, pipelined = has_virtual_graphs(strategy, prepared.ipus_per_replica), strategy.enable_pipelining
     return to_onnx(prepared.graph, virtual_graphs=sharded, pipeline_stages=pipelined, **options)
 
 
@@ -96,8 +102,8 @@ def describe_program(prepared: Prepared, device: Device, launch: Launch) -> Prog
         optimizer=prepared.describe_optimizer(),
         options=_options(prepared, device, launch),
         patterns=dict(prepared.strategy.patterns),
-        libraries=_load_custom_ops(prepared, device),
-        under_poprun=launch.launcher == "poprun" and device.kind == "ipu",
+        libraries=load_custom_ops(prepared, device),
+        under_poprun=launch.launcher == "poprun" and device.kind != "ipu_model" and not device.emulated,
     )
 
 
@@ -118,32 +124,18 @@ def _options(prepared: Prepared, device: Device, launch: Launch) -> dict[str, An
         options["engineOptions"] = engine
     if strategy.profile_dir is not None and device.emulated:
         warn("profile_dir stays empty: only Poplar can write a profile.")
-    if launch.launcher == "torchrun" and training:
+    if launch.world_size > 1:
+        options = {**sharding_domains(options), **options}
+        if training and strategy.replicated_tensor_sharding and prepared.step.replicas == 1:
+            warn(
+                "replicated_tensor_sharding has no effect: PopART shards within a process, and each has one "
+                "replica. Start fewer processes with more replicas."
+            )
+    if launch.launcher == "torchrun":
         options["enableDistributedReplicatedGraphs"] = True
         options["globalReplicationFactor"] = prepared.step.replicas * launch.world_size
         options["globalReplicaOffset"] = prepared.step.replicas * launch.rank
     return options
-
-
-def _load_custom_ops(prepared: Prepared, device: Device) -> list[str]:
-    """Hand the emulator its torch functions, or else list the libraries for the SDK."""
-    ops = prepared.strategy.custom_ops
-    if not device.emulated:
-        paths = [Path(op["library"]).expanduser().absolute() for op in ops.values() if op["library"]]
-        for path in paths:
-            if not path.is_file():
-                raise ConfigError(f"The custom operator library {path} does not exist. Build it first.")
-        return list(dict.fromkeys(map(str, paths)))
-    used = {(node.domain, node.op) for node in prepared.graph.nodes}
-    for name, op in ops.items():
-        if op["function"] is not None:
-            device.popart().register_custom_op(op["domain"], op["popart_op"], op["function"])
-        elif (op["domain"], op["popart_op"]) in used:
-            raise ModelError(
-                f"The emulator cannot run the compiled custom operator {name!r}. Give it a torch function that "
-                f"computes the same: add_custom_op({name!r}, ..., function=...)."
-            )
-    return []
 
 
 def cache_key(prepared: Prepared, program: Program, device: Device, launch: Launch) -> dict[str, Any]:
@@ -169,6 +161,7 @@ def cache_key(prepared: Prepared, program: Program, device: Device, launch: Laun
         "custom operator libraries": [file_checksum(Path(library)) for library in program.libraries],
         "IPUs": device.num_ipus,
         "IPU version": device.ipu_version,
+        **{f"target option {name}": value for name, value in target_options().items()},
         "processes": launch.world_size,
         "compiler": "emulator" if device.emulated else device.popart().versionString(),
     }

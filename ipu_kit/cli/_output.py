@@ -17,10 +17,10 @@ from typing import Any, Callable, NoReturn
 import click
 
 from ipu_kit.errors import ConfigError, IpuKitError, MachineFault
-from ipu_kit.host.launch import is_first_process
+from ipu_kit.host.launch import REQUEUE, abort_instances, is_first_process
 from ipu_kit.job.signals import Stopped
 
-FAILED, BAD_USAGE, REQUEUE = 1, 2, 75
+FAILED, BAD_USAGE = 1, 2
 _EXIT_CODES = (((ConfigError, click.UsageError), BAD_USAGE), ((MachineFault, Stopped), REQUEUE))
 _STDOUT, _STDERR = 1, 2
 
@@ -56,7 +56,11 @@ def fail(error: BaseException, as_json: bool) -> NoReturn:
         "problems": [problem.to_dict() for problem in getattr(error, "problems", ())],
     }
     code = next((code for kinds, code in _EXIT_CODES if isinstance(error, kinds)), FAILED)
-    finish(Report(data, "", code), as_json)
+    try:
+        finish(Report(data, "", code), as_json)
+    finally:
+        if not (isinstance(error, Stopped) and error.report):  # With a report, all ranks agreed to stop.
+            abort_instances(code)
 
 
 def _describe(error: BaseException) -> str:

@@ -24,6 +24,9 @@ from ipu_kit.errors import ConfigError
 from ipu_kit.files import file_checksum, replace_file
 
 FORMAT_VERSION = 1
+OTHER_POPART_KEY = (
+    "PopART's own key differs: the entry is for another build of the SDK, or another kind of system"
+)
 _MANIFEST = "entry.json"
 _DIGEST = re.compile(r"[0-9a-f]{24}")
 _SHOWN_CHANGES = 6

@@ -9,16 +9,16 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from ipu_kit import sdk
-from ipu_kit.errors import ConfigError, DeviceError, MachineFault, near_matches, warn
+from ipu_kit.errors import ConfigError, DeviceError, MachineFault, Problem, near_matches, raise_problems, warn
 from ipu_kit.host.faults import poptorch_errors, translated_errors
 from ipu_kit.host.launch import Launch
+from ipu_kit.host.machine import PARTITION_VARIABLES, host_report
 
 if TYPE_CHECKING:
     from ipu_kit.strategy import IpuStrategy
 
 DEVICE_NAMES = ("auto", "ipu", "ipu_model", "emulator", "offline")
 IPU_VERSIONS = {"gc200": "ipu2", "bow": "ipu2", "c600": "ipu21"}
-PARTITION_VARIABLES = ("IPUOF_CONFIG_PATH", "IPUOF_VIPU_API_HOST", "IPUOF_VIPU_API_PARTITION_ID")
 EMULATOR = "ipu_kit.emulator"
 # In order of precedence. Paddle and PopTorch read these too.
 _DEVICE_FLAGS = {
@@ -78,13 +78,40 @@ def choose_device(strategy: IpuStrategy, num_ipus: int, launch: Launch) -> Devic
     if found.module is None:
         if asked == "ipu" or (asked == "auto" and ipus_are_configured()):
             wish = "device='ipu' needs the Poplar SDK" if asked == "ipu" else "IPUs are configured here"
-            raise DeviceError(f"{wish}, but {found.reason}. {found.fix} Or set device='emulator'.")
+            raise DeviceError(
+                f"{wish}, but {found.reason}. {found.fix} Or set device='emulator'.{host_report()}"
+            )
         kind = "offline" if asked == "offline" else "emulator"
         reason = found.reason if found.status == "missing" else f"{found.reason} ({found.fix.rstrip('.')})"
         return _checked(replace(emulator, kind=kind, fallback_reason=reason), strategy, launch)
-    if launch.launcher == "poprun" and asked in ("auto", "ipu"):
-        return _checked(replace(device, kind="ipu"), strategy, launch)
+    if launch.launcher == "poprun" and asked != "ipu_model":
+        return _checked(replace(device, kind="ipu" if asked == "auto" else asked), strategy, launch)
     return _checked(_on_sdk(device, emulator, strategy), strategy, launch)
+
+
+def expects_emulator(strategy: IpuStrategy) -> bool:
+    """What `choose_device` will say, as far as that is known without asking the hardware."""
+    asked = requested_device(strategy.device)
+    needs_sdk = asked == "ipu" or (asked == "auto" and ipus_are_configured())
+    return asked == "emulator" or (not needs_sdk and sdk.find(strategy.runtime).module is None)
+
+
+def device_problems(strategy: IpuStrategy, ipus_used: int, kind: str) -> list[Problem]:
+    """The IPU counts that a device of this kind cannot have, on any host."""
+    problems, replicas = [], strategy.replicated_graph_count
+    # The strategy's own rules list this for device="ipu".
+    if kind in ("ipu", "offline") and strategy.device != "ipu" and replicas & (replicas - 1):
+        problems.append(_odd_replicas(replicas))
+    if kind == "offline" and strategy.runtime == "poptorch" and ipus_used & (ipus_used - 1):
+        problems.append(
+            Problem(
+                "config",
+                f"The model is placed on {ipus_used} IPUs. PopTorch rounds that up to a power of two on hardware "
+                "but not offline, so this executable could never be used.",
+                f"Place it on {1 << ipus_used.bit_length()} IPUs, compile on the hardware, or use runtime='popart'.",
+            )
+        )
+    return problems
 
 
 def announce(device: Device) -> None:
@@ -133,15 +160,17 @@ def _on_sdk(device: Device, emulator: Device, strategy: IpuStrategy) -> Device:
             _require_power_of_two(strategy)
             raise DeviceError(
                 f"The model needs {device.num_ipus} IPUs, and the largest device here has {largest}. "
-                "Use fewer IPUs or replicas, or ask for a larger partition."
+                f"Use fewer IPUs or replicas, or ask for a larger partition.{host_report()}"
             )
         if ipus_are_configured():
             raise MachineFault(
-                "IPUs are configured here, but none answers. Check the partition with `gc-info -l`."
+                f"IPUs are configured here, but none answers, and the model needs {device.num_ipus}. "
+                f"Check the partition with `gc-info -l`.{host_report()}"
             )
         if device.kind == "ipu":
             raise DeviceError(
-                "device='ipu', but this host sees no IPU. `ipu-kit doctor` looks for the cause."
+                f"device='ipu', but this host sees no IPU, and the model needs {device.num_ipus}. "
+                f"`ipu-kit doctor` looks for the cause.{host_report()}"
             )
         reason = "this host sees no IPU"
     lacking = _lacking_in_ipu_model(strategy)
@@ -179,7 +208,10 @@ def _checked(device: Device, strategy: IpuStrategy, launch: Launch) -> Device:
 def _require_power_of_two(strategy: IpuStrategy) -> None:
     replicas = strategy.replicated_graph_count
     if replicas & (replicas - 1):
-        below = 2 ** (replicas.bit_length() - 1)
-        raise ConfigError(
-            f"replicated_graph_count is {replicas}, but IPUs come in powers of two. Use {below} or {2 * below}."
-        )
+        raise_problems([_odd_replicas(replicas)])
+
+
+def _odd_replicas(replicas: int) -> Problem:
+    below = 2 ** (replicas.bit_length() - 1)
+    message = f"replicated_graph_count is {replicas}, but IPUs come in powers of two."
+    return Problem("config", message, f"Use {below} or {2 * below}.")

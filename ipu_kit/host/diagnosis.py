@@ -7,15 +7,20 @@ import platform
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 
-import ipu_kit
 from ipu_kit import sdk
 from ipu_kit.errors import IpuKitError
 from ipu_kit.host import engine_options
-from ipu_kit.host.devices import PARTITION_VARIABLES, choose_device, ipus_are_configured
+from ipu_kit.host.devices import choose_device, ipus_are_configured
 from ipu_kit.host.launch import Launch
+from ipu_kit.host.machine import (
+    PARTITION_FOLDER,
+    PARTITION_VARIABLES,
+    installed_version,
+    partition_files,
+    stack_versions,
+)
 from ipu_kit.strategy import IpuStrategy
 
 SUPPORTED_SDK = "3.4"
@@ -35,9 +40,8 @@ class Finding:
 def diagnose() -> list[Finding]:
     """Attaches to no device and compiles nothing."""
     popart, poptorch = sdk.find("popart"), sdk.find("poptorch")
-    stack = f"ipu_kit {ipu_kit.__version__}, Python {platform.python_version()}, torch {_installed('torch')}"
     return [
-        Finding("stack", "ok", f"{stack}, onnx {_installed('onnx')}."),
+        Finding("stack", "ok", f"{stack_versions()}."),
         _module("popart", popart),
         _module("poptorch", poptorch),
         *_versions(popart, poptorch),
@@ -46,13 +50,6 @@ def diagnose() -> list[Finding]:
         *_engine_options(),
         _auto_device(),
     ]
-
-
-def _installed(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
 
 
 def _version(found: sdk.SdkModule) -> str:
@@ -102,8 +99,8 @@ def _versions(popart: sdk.SdkModule, poptorch: sdk.SdkModule) -> Iterator[Findin
         fix = f"Install the PopTorch wheel from the folder of SDK {release}."
         yield Finding("versions", "error", f"PopART is {release} but PopTorch is {poptorch_release}.", fix)
     # A PopTorch that refuses to load for this very reason still has its version on record.
-    recorded = poptorch_release or ".".join(_installed("poptorch").split(".")[:2])
-    needed, torch = POPTORCH_NEEDS.get(recorded), _installed("torch").partition("+")[0]
+    recorded = poptorch_release or ".".join(installed_version("poptorch").split(".")[:2])
+    needed, torch = POPTORCH_NEEDS.get(recorded), installed_version("torch").partition("+")[0]
     if needed and needed != torch:
         message = f"PopTorch {recorded} needs torch {needed}, and this is {torch}."
         yield Finding(
@@ -120,9 +117,17 @@ def _import_order(popart: sdk.SdkModule) -> Finding:
 
 def _partition() -> Finding:
     config, host, partition = (os.environ.get(name) for name in PARTITION_VARIABLES)
+    if not ipus_are_configured() and (files := partition_files()):
+        fix = "Set IPUOF_CONFIG_PATH to the one that you mean." if len(files) > 1 else ""
+        return Finding("partition", "warning" if fix else "ok", f"Described by {', '.join(files)}.", fix)
     if not ipus_are_configured():
         fix = "On a Pod, the scheduler or your administrator sets them. PCIe cards need none."
-        return Finding("partition", "note", f"None of {', '.join(PARTITION_VARIABLES)} is set.", fix)
+        return Finding(
+            "partition",
+            "note",
+            f"None of {', '.join(PARTITION_VARIABLES)} is set, and {PARTITION_FOLDER} has no file.",
+            fix,
+        )
     if config and not Path(config).exists():
         return Finding(
             "partition",
@@ -143,10 +148,11 @@ def _partition() -> Finding:
 
 
 def _engine_options() -> Iterator[Finding]:
-    try:
-        engine_options.environment_options()
-    except IpuKitError as error:
-        yield Finding("engine options", "error", str(error), f"Correct or unset {engine_options.VARIABLE}.")
+    for variable in (engine_options.VARIABLE, engine_options.TARGET_VARIABLE):
+        try:
+            engine_options.environment_options(variable)
+        except IpuKitError as error:
+            yield Finding("engine options", "error", str(error), f"Correct or unset {variable}.")
 
 
 def _auto_device() -> Finding:

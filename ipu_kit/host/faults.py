@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from types import ModuleType
 
 from ipu_kit.errors import DeviceError, IpuKitError, MachineFault, ModelError
+from ipu_kit.host.machine import host_report
 
 _MEMORY_LEVERS = (
     "`ipu-kit plan` shows where the memory goes. The levers are: a smaller micro_batch_size, more IPUs (scopes or "
@@ -36,8 +37,9 @@ def sorted_error(
     if memory or "out of memory" in text.lower():
         return out_of_memory(text)
     if machine or any(sign in text.lower() for sign in _LOST_MACHINE):
-        return MachineFault(f"{doing} failed on a fault of the machine: {text}")
-    return (ModelError if model else DeviceError)(f"{doing} failed: {text}")
+        return MachineFault(f"{doing} failed on a fault of the machine: {text}{host_report()}")
+    message = f"{doing} failed: {text}"
+    return ModelError(message) if model else DeviceError(message + host_report())
 
 
 def out_of_memory(text: str) -> DeviceError:

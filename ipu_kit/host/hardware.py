@@ -9,8 +9,9 @@ import weakref
 from typing import Any, Callable, Protocol
 
 from ipu_kit.errors import MachineFault
-from ipu_kit.host.devices import Device
+from ipu_kit.host.devices import Device, visible_hardware
 from ipu_kit.host.launch import Launch
+from ipu_kit.host.machine import host_report
 
 _TILES_PER_IPU = 1472  # The IPU Model's default is 4, on which almost nothing fits.
 _RETRY_SECONDS = 1.0
@@ -46,8 +47,16 @@ def acquire(device: Device, launch: Launch, ipus_per_replica: int, timeout: floa
     return _wait_for(lambda: manager.tryAcquireAvailableDevice(numIpus=device.num_ipus), device, timeout)
 
 
-def reattach(info: Any, device: Device, timeout: float) -> None:
-    _wait_for(info.attach, device, timeout)
+def reattach(info: Any, device: Device, launch: Launch, timeout: float) -> Any:
+    """`info` if its IPUs are free, else any others. Under poprun an instance has only its own."""
+    manager, may_move = device.popart().DeviceManager(), launch.launcher != "poprun"
+
+    def attempt() -> Any:
+        if info.attach():
+            return info
+        return may_move and manager.tryAcquireAvailableDevice(numIpus=device.num_ipus)
+
+    return _wait_for(attempt, device, timeout)
 
 
 def step_aside() -> bool:
@@ -67,7 +76,8 @@ def _wait_for(attempt: Callable[[], Any], device: Device, timeout: float) -> Any
             raise MachineFault(
                 f"No {device.num_ipus} IPU(s) were free"
                 + (f" within {timeout:g} s" if timeout else "")
-                + ". `gc-monitor` shows who has them, and attach_timeout sets how long to wait."
+                + f". {_supply(device)} `gc-monitor` shows who has them, and attach_timeout sets how long to wait."
+                + host_report()
             )
         if not announced:
             print(
@@ -76,3 +86,14 @@ def _wait_for(attempt: Callable[[], Any], device: Device, timeout: float) -> Any
             announced = True
         time.sleep(min(_RETRY_SECONDS, remaining))
     return result
+
+
+def _supply(device: Device) -> str:
+    """PopART tells whether a device is free only by attaching to it."""
+    popart, free = device.popart(), device.num_ipus // 2
+    while free and not (probe := popart.DeviceManager().tryAcquireAvailableDevice(numIpus=free)):
+        free //= 2
+    if free:
+        probe.detach()
+    visible = len(visible_hardware(popart, 1))
+    return f"IPUs needed: {device.num_ipus}; visible to this host: {visible}; free as one device: {free}."

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from types import ModuleType
 from typing import Any, Callable, TypeVar
 
 from ipu_kit import sdk
-from ipu_kit.errors import ConfigError, IpuKitError, MachineFault
+from ipu_kit.errors import ConfigError, DeviceError, IpuKitError, MachineFault
 
 T = TypeVar("T")
+R = TypeVar("R")
+REQUEUE = 75  # the exit code after a fault of the machine or a stop signal
+_TAG = "ipu_kit"
 # Long enough for one rank to wait while another saves or evaluates. A rank that dies is noticed at once.
 _PEER_TIMEOUT = timedelta(minutes=30)
 
@@ -41,6 +47,23 @@ class Launch:
         if reported:
             raise failure or reported[0](f"On rank 0: {reported[1]}")
 
+    @contextmanager
+    def equal_calls(self, call: Callable[[T], R]) -> Iterator[Callable[[T], R]]:
+        """For a collective `call` that each rank needs at least once, but not equally often.
+
+        A rank that is done repeats its last call until all are.
+        """
+        last: list[T] = []
+
+        def announced(argument: T) -> R:
+            self.all_gather(True)
+            last[:] = [argument]
+            return call(argument)
+
+        yield announced
+        while any(self.all_gather(False)):
+            call(*last)
+
 
 class _Torchrun(Launch):
     def all_gather(self, value: T) -> list[T]:
@@ -48,10 +71,16 @@ class _Torchrun(Launch):
 
         values: list[Any] = [None] * self.world_size
         try:
-            torch.distributed.all_gather_object(values, value)
+            torch.distributed.all_gather_object(values, (_TAG, value))
         except RuntimeError as error:
             raise MachineFault(f"Rank {self.rank} lost touch with another process: {error}") from error
-        return values
+        for rank, (tag, other) in enumerate(values):
+            if tag != _TAG:  # The emulator announces its device calls in the same way.
+                raise DeviceError(
+                    f"Rank {rank} called {other} on the device without rank {self.rank}. On IPUs that hangs. "
+                    "Make every call on a session from all ranks, in the same order."
+                )
+        return [value for _, value in values]
 
 
 class _Poprun(Launch):
@@ -59,12 +88,45 @@ class _Poprun(Launch):
         if self.world_size == 1:
             return [value]
         try:
-            from mpi4py import MPI
-        except ImportError as error:
-            raise ConfigError(
-                "Several poprun instances talk through MPI. Run `pip install mpi4py`."
-            ) from error
-        return MPI.COMM_WORLD.allgather(value)
+            return _mpi_world().allgather(value)
+        except RuntimeError as error:
+            raise MachineFault(f"Rank {self.rank} lost touch with another process: {error}") from error
+
+
+def _mpi_world() -> Any:
+    try:
+        from mpi4py import MPI
+    except ImportError as error:
+        raise ConfigError("Several poprun instances talk through MPI. Run `pip install mpi4py`.") from error
+    return MPI.COMM_WORLD
+
+
+class _AbortingHook:
+    """A `sys.excepthook` that ends all poprun instances once the earlier hook has shown the error."""
+
+    def __init__(self, world: Any) -> None:
+        self._earlier, self._world = sys.excepthook, world
+
+    def __call__(self, kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+        self._earlier(kind, error, traceback)
+        self.abort(REQUEUE if isinstance(error, (MachineFault, KeyboardInterrupt)) else 1)
+
+    def abort(self, exit_code: int) -> None:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        self._world.Abort(exit_code)
+
+
+_aborter: _AbortingHook | None = None
+
+
+def abort_instances(exit_code: int) -> None:
+    """End all of several poprun instances, if this process has joined some.
+
+    An instance that exits alone waits in MPI's finalisation for the others, while they wait for it in a step.
+    """
+    if _aborter is not None:
+        _aborter.abort(exit_code)
 
 
 def current_launch() -> Launch:
@@ -88,8 +150,11 @@ def _under_torchrun() -> bool:
 
 
 def _join_poprun(popdist: ModuleType) -> Launch:
+    global _aborter
     if not popdist.isBackendInitialized():
         popdist.init()
+    if _aborter is None and popdist.getNumInstances() > 1:
+        sys.excepthook = _aborter = _AbortingHook(_mpi_world())
     return _Poprun(
         "poprun", popdist.getInstanceIndex(), popdist.getNumInstances(), popdist.getNumLocalReplicas()
     )

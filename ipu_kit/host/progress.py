@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import re
 import shutil
 import sys
@@ -12,6 +13,7 @@ from typing import Any, Callable
 from tqdm import tqdm
 
 from ipu_kit.errors import ConfigError, DeviceError, warn
+from ipu_kit.host.machine import memory_report
 
 TOTAL = 100
 _PROGRESS_LINE = re.compile(r"Compilation (\d+)(?:\.\d*)?% complete")
@@ -43,8 +45,7 @@ class CompileProgress:
         timeout: float | None = None,
         stall_warning: float | None = None,
     ) -> None:
-        if logger is not None and not _takes_two(logger):
-            raise ConfigError("compilation_progress_logger must take two arguments: (progress, total).")
+        check_logger(logger)
         self._display = _Display()
         self._logger = logger or self._display.show
         self._timeout, self._stall_warning = timeout, stall_warning
@@ -69,19 +70,25 @@ class CompileProgress:
             self._percent, self._advanced, self._stalls = percent, time.monotonic(), 0
             self._logger(percent, TOTAL)
 
-    def watch(self) -> None:
+    def watch(self, compiler_pid: int | None = None) -> None:
         """Warn of a stall, and raise once the time is up. Call it often while a compile runs."""
-        now = time.monotonic()
+        now, pid = time.monotonic(), compiler_pid or os.getpid()
         if self._timeout is not None and now - self._started > self._timeout:
             raise DeviceError(
                 f"The compile was stopped at {self._percent}% after {self._timeout:g} s. "
-                "Raise compile_timeout, or unset it."
+                f"Raise compile_timeout, or unset it.{memory_report(pid)}"
             )
         if self._stall_warning and now - self._advanced > self._stall_warning * (self._stalls + 1):
             self._stalls += 1
             warn(
                 f"The compile has stalled at {self._percent}% for {now - self._advanced:.0f} s; still waiting."
+                + memory_report(pid)
             )
+
+
+def check_logger(logger: Callable[[int, int], Any] | None) -> None:
+    if logger is not None and not _takes_two(logger):
+        raise ConfigError("compilation_progress_logger must take two arguments: (progress, total).")
 
 
 def _takes_two(function: Callable[..., Any]) -> bool:

@@ -42,9 +42,13 @@ class Evaluator:
         self._trained.detach()
         self._session.attach()
         self._session.load_state_dict(weights)
+        # Every call on the device is a collective, so all ranks make as many, and stop at the same one.
+        calls = max(launch.all_gather(math.ceil((end - start) / self._session.samples_per_step)))
         with closing(predictions(self._session, self.build, tally, start, end)) as outputs:
-            for _ in outputs:
-                if stop.name:
+            for _ in range(calls):
+                if next(outputs, None) is None:
+                    list(predictions(self._session, self.build, Tally(), 0, 1))
+                if any(launch.all_gather(stop.name)):
                     break
         self._hand_back()
         return tally

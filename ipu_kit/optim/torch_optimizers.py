@@ -6,7 +6,7 @@ import inspect
 import math
 from typing import Any
 
-from ipu_kit.errors import ConfigError
+from ipu_kit.errors import ConfigError, warn
 from ipu_kit.optim.algorithms import ALGORITHMS
 
 _BY_CLASS_NAME = {algorithm.class_name: name for name, algorithm in ALGORITHMS.items()}
@@ -39,6 +39,11 @@ def identify(optimizer: Any) -> str:
     if any(getattr(optimizer, f"_optimizer_step_{when}_hooks", None) for when in ("pre", "post")):
         raise ConfigError("The optimizer has step hooks, which cannot run on the device. Remove them.")
     name = _BY_CLASS_NAME[base.__name__]
+    if not vars(optimizer).get("bias_correction", True) and not _is_lamb(optimizer):
+        warn(
+            f"{base.__name__}'s bias_correction=False is ignored, as it is by PopTorch on an IPU. "
+            "The strategy's use_no_bias_optimizer leaves the correction out."
+        )
     decoupled = {bool(group.get("decoupled_weight_decay")) for group in optimizer.param_groups}
     if name == "adam" and len(decoupled) > 1:
         raise ConfigError("PopART needs the same decoupled_weight_decay in every parameter group.")
@@ -58,11 +63,15 @@ def own_settings(optimizer: Any) -> dict[str, Any]:
     for name, default in (("loss_scaling", 1.0), ("max_grad_norm", math.inf)):
         if attributes.get(name, default) != default:
             settings[name] = float(attributes[name])
-    if not attributes.get("bias_correction", True):
+    if not attributes.get("bias_correction", True) and _is_lamb(optimizer):
         settings["use_no_bias_optimizer"] = True
     if attributes.get("use_combined_accum"):
         settings["combined_velocity"] = True
     return settings
+
+
+def _is_lamb(optimizer: Any) -> bool:
+    return any(kind.__name__ == "LAMB" for kind in type(optimizer).__mro__)
 
 
 def _is_stock(kind: type) -> bool:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ipu_kit.backends.base import open_backend
 from ipu_kit.backends.poptorch import options as poptorch_options
+from ipu_kit.backends.preflight import preflight_problems
 from ipu_kit.errors import ConfigError, IpuKitError, Problem, raise_problems
 from ipu_kit.host.launch import Launch, current_launch
 from ipu_kit.prepare.advice import make_plan, memory_problems
@@ -29,7 +30,8 @@ def build(strategy: IpuStrategy, model: Any, inputs: Any = None, **arguments: An
     strategy = _with_launchers_replicas(strategy, launch)
     with _listing_config_problems(strategy, request):
         prepared = prepare(strategy, lower(strategy, capture(strategy, request)), launch.world_size)
-    raise_problems(prepared.graph.problems or value_problems(prepared.graph, prepared.lowered, request))
+    problems = prepared.graph.problems or value_problems(prepared.graph, prepared.lowered, request)
+    raise_problems([*problems, *preflight_problems(prepared)])
     return Session(prepared, open_backend(prepared, request, launch), request.module, launch)
 
 
@@ -44,7 +46,7 @@ def check(
         in_data = (
             [] if prepared.lowered.problems else value_problems(prepared.graph, prepared.lowered, request)
         )
-        problems = [*prepared.graph.problems, *in_data, *memory_problems(prepared)]
+        problems = [*prepared.graph.problems, *in_data, *preflight_problems(prepared), *memory_problems(prepared)]
         return problems or (_verify(strategy, lowered) if verify else [])
     except IpuKitError as error:
         return _problems_of(error)

@@ -145,7 +145,8 @@ class Session:
         batching = self._batching
         arrays, as_tensors = batching.arrays(inputs, named_inputs)
         outputs = batching.outputs_for(arrays)
-        return batching.results(outputs, predict(batching, self._backend.run, arrays, outputs), as_tensors)
+        with self._launch.equal_calls(self._backend.run) as run:  # Ranks may have unequal numbers of rows.
+            return batching.results(outputs, predict(batching, run, arrays, outputs), as_tensors)
 
     def count_terms(self, /, *inputs: Any, **named_inputs: Any) -> dict[str, float]:
         """How many rows or labels each of `predict`'s means is over. Weigh by it to join several calls."""
@@ -211,7 +212,8 @@ class Session:
     def save(self, directory: str | os.PathLike[str], *, extra: Mapping[str, Any] | None = None) -> None:
         """Write a checkpoint, with `extra` as JSON in it. Every process calls this, and rank 0 writes."""
         self._require_device()
-        self._launch.on_first_rank(lambda: write_checkpoint(directory, self._checkpoint(extra or {})))
+        checkpoint = self._checkpoint(extra or {})  # on every rank, since reading the device is a collective
+        self._launch.on_first_rank(lambda: write_checkpoint(directory, checkpoint))
 
     @_locked
     def load(self, directory: str | os.PathLike[str], *, weights_only: bool = False) -> dict[str, Any]:

@@ -17,7 +17,8 @@ from ipu_kit.strategy.session_options import (
 if TYPE_CHECKING:
     from ipu_kit.strategy.ipu_strategy import IpuStrategy
 
-_FEWEST_IO_TILES = 32
+_FEWEST_IO_TILES, _TILES = 32, 1472
+_SCALING = "automaticLossScalingSettings"
 # The option from which each PopART option follows.
 _SOURCES = {
     "accumulationAndReplicationReductionType": "gradient_reduction",
@@ -57,6 +58,13 @@ def popart_option_faults(
         *_against_derived(strategy, replica_size),
         *_set_twice(strategy),
         *_refused_by_popart(strategy, training),
+        *_out_of_range(requested_values(strategy)),
+        *_lacking_partner(strategy, training),
+        *(
+            _loss_scale_settings(requested_values(strategy))
+            if training and strategy.loss_scaling == "auto"
+            else ()
+        ),
     ]
 
 
@@ -110,10 +118,20 @@ def _clash(one: Any, other: Any) -> bool:
 
 def _refused_by_popart(strategy: IpuStrategy, training: bool | None) -> Iterator[tuple[str, str]]:
     values = requested_values(strategy)
-    tiles = values.get("numIOTiles", 0)
-    if tiles and (tiles < _FEWEST_IO_TILES or tiles % 2):
-        nearest = max(_FEWEST_IO_TILES, tiles + tiles % 2)
-        yield f"num_io_tiles is {tiles}, but must be even and at least {_FEWEST_IO_TILES}.", f"Use {nearest}."
+    if training and values.get("enableVariablesCaching") is False:
+        yield (
+            "enableVariablesCaching is off, so the saved executable, from which hardware always starts, would lack "
+            "the optimizer's values.",
+            "Leave it out.",
+        )
+    replicas = strategy.replicated_graph_count
+    spread = values.get("globalReplicationFactor", 1), values.get("globalReplicaOffset", 0)
+    if values.get("enableDistributedReplicatedGraphs") and spread != (replicas, 0):
+        yield (
+            "enableDistributedReplicatedGraphs, globalReplicationFactor and globalReplicaOffset follow from the "
+            "launcher.",
+            "Leave them out, and start the processes with poprun or torchrun.",
+        )
     if values.get("executionPhaseSettings.phases", 0) > 1:
         yield (
             "execution_phase_settings.phases is above 1, but scopes cannot assign execution phases.",
@@ -123,8 +141,77 @@ def _refused_by_popart(strategy: IpuStrategy, training: bool | None) -> Iterator
         yield from _refused_in_a_pipeline(values, clips=bool(training and strategy.max_grad_norm))
 
 
+def _out_of_range(values: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    tiles = values.get("numIOTiles", 0)
+    if tiles and (tiles < _FEWEST_IO_TILES or tiles % 2):
+        nearest = max(_FEWEST_IO_TILES, tiles + tiles % 2)
+        yield f"num_io_tiles is {tiles}, but must be even and at least {_FEWEST_IO_TILES}.", f"Use {nearest}."
+    elif tiles >= _TILES:
+        yield f"num_io_tiles is {tiles}, but an IPU has {_TILES} tiles in all.", "Use 32 to 192."
+    depths = {
+        f"bufferingDepthMap[{name!r}]": depth for name, depth in values.get("bufferingDepthMap", {}).items()
+    }
+    for name, depth in {"defaultBufferingDepth": values.get("defaultBufferingDepth"), **depths}.items():
+        if depth == 0:
+            yield f"{name} is 0, but a stream needs a buffer.", "Use 1 or more."
+    for name in values.get("engineOptions", {}):
+        if "." not in name:
+            yield (
+                f"engine_options has {name!r}, which Poplar does not know.",
+                "Give its section too, as in 'opt.useAutoloader'.",
+            )
+
+
+def _lacking_partner(strategy: IpuStrategy, training: bool | None) -> Iterator[tuple[str, str]]:
+    """Options that PopART takes only together with another."""
+    values = requested_values(strategy)
+    names = {path: name for name, path, _ in requests(strategy)}
+    is_implicit = strategy.enable_pipelining and not _is_explicit(values)
+    # In an implicit pipeline no partner would help aliasZeroCopy, and another rule says so.
+    partners = {
+        "enableExplicitMainLoops": "useHostCopyOps",
+        **({} if is_implicit else {"aliasZeroCopy": "explicitRecomputation"}),
+    }
+    for option, partner in partners.items():
+        if values.get(option) and not values.get(partner):
+            yield (
+                f"{names[option]} needs PopART's {partner}.",
+                f"Turn {partner} on in popart_options, or leave it out.",
+            )
+    accumulates = training is not False and strategy.accumulation_factor > 1
+    if values.get("createImplicitPipeliningFwdOnlyProgram") and not (is_implicit and accumulates):
+        yield (
+            f"{names['createImplicitPipeliningFwdOnlyProgram']} needs training in an implicit pipeline.",
+            "Leave it out: a session never runs that program.",
+        )
+    context = values.get("batchSerializationSettings.transformContext", "")
+    loops = values.get("batchSerializationSettings.method") == "BatchSerializationMethod.Loop"
+    if training and loops and not context.endswith(("Backward", "Bwd")):
+        yield (
+            "batchSerializationSettings.method is Loop, which PopART cannot differentiate.",
+            "Set batchSerializationSettings.transformContext to Backward, or choose another method.",
+        )
+
+
+def _loss_scale_settings(values: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    for name in ("binEdgeLocation", "thresholdUpperCountProportion"):
+        value = values.get(f"{_SCALING}.{name}", 0)
+        if not 0 <= value <= 1:
+            yield f"{_SCALING}.{name} is {value}.", "Use a number from 0 to 1."
+    by_name = values.get(f"{_SCALING}.gradientTensorTrackingMethod", "").endswith("UserSpecifiedTensors")
+    if by_name != bool(values.get(f"{_SCALING}.toTrackTensors")):
+        yield (
+            f"In {_SCALING}, toTrackTensors and the method GradientsOfUserSpecifiedTensors go together.",
+            "Set both, or neither.",
+        )
+
+
+def _is_explicit(values: dict[str, Any]) -> bool:
+    return bool(values.get("useHostCopyOps") and values.get("enableExplicitMainLoops"))
+
+
 def _refused_in_a_pipeline(values: dict[str, Any], clips: bool) -> Iterator[tuple[str, str]]:
-    is_explicit = values.get("useHostCopyOps") and values.get("enableExplicitMainLoops")
+    is_explicit = _is_explicit(values)
     if is_explicit and not values.get("explicitRecomputation"):
         yield (
             "use_host_copy_ops with enable_explicit_main_loops makes the pipeline explicit, which PopART "

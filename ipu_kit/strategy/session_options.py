@@ -37,12 +37,30 @@ def requested_values(strategy: IpuStrategy) -> dict[str, Any]:
     return values
 
 
+def has_virtual_graphs(strategy: IpuStrategy, ipus_per_replica: int) -> bool:
+    """PopART reserves IO tiles only with virtual graphs, so those need them on one IPU too."""
+    return ipus_per_replica > 1 or requested_values(strategy).get("numIOTiles", 0) > 0
+
+
+def sharding_domains(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that keep each tensor's shards within one of several processes, whose host needs it whole."""
+    if "ReplicatedTensorSharding.On" not in values.values():
+        return {}
+    group = {"type": "CommGroupType.Consecutive", "replicaGroupSize": values["replicatedGraphCount"]}
+    return {
+        f"{kind}TensorLocationSettings.location.shardingDomain.{name}": value
+        for kind in ("activation", "weight", "optimizerState", "accumulator")
+        for name, value in group.items()
+    }
+
+
 def derived_values(
     strategy: IpuStrategy, *, training: bool, ipus_per_replica: int, pipelined: bool
 ) -> dict[str, Any]:
     """The PopART options that follow from the strategy's own, and which a request cannot change."""
     accumulation = StepShape.of(strategy).accumulation(training)
     reduction = strategy.gradient_reduction if training else "mean"
+    is_placed = has_virtual_graphs(strategy, ipus_per_replica)
     return {
         "accumulationFactor": accumulation,
         "enableGradientAccumulation": accumulation > 1,
@@ -51,7 +69,7 @@ def derived_values(
         "accumulationAndReplicationReductionType": f"ReductionType.{reduction.capitalize()}",
         "constantWeights": False,
         "enablePipelining": pipelined,
-        "virtualGraphMode": "VirtualGraphMode.Manual" if ipus_per_replica > 1 else "VirtualGraphMode.Off",
+        "virtualGraphMode": "VirtualGraphMode.Manual" if is_placed else "VirtualGraphMode.Off",
         "enableStochasticRounding": strategy.enable_stochastic_rounding,
         "enableFloatingPointChecks": strategy.enable_floating_point_checks,
         **_partials(strategy),

@@ -71,13 +71,23 @@ def test_a_failed_compile_never_reaches_the_total_or_the_cache(compile_, tmp_pat
     assert not [path for path in (tmp_path / "cache").iterdir() if path.is_dir()]
 
 
+@pytest.fixture
+def ctrl_c():
+    """A background job inherits SIGINT as ignored, and Python then installs no handler."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
+
+
 def test_a_stall_is_warned_of_and_then_timed_out(compile_):
-    with pytest.warns(ik.IpuKitWarning, match="stalled at"), pytest.raises(
+    memory = "Host memory: .* GB free of .* the compiler holds" if sys.platform == "linux" else ""
+    with pytest.warns(ik.IpuKitWarning, match=f"stalled at.*{memory}"), pytest.raises(
         ik.DeviceError, match="compile_timeout"
     ):
         compile_("12 hang", compile_stall_warning=0.3, compile_timeout=2)
 
 
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_stops_the_compiler(compile_):
     with pytest.raises(KeyboardInterrupt):
         compile_(

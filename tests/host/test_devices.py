@@ -14,8 +14,10 @@ from support.small_models import assert_same_state, eager_update, emulated, mlp,
 
 import ipu_kit as ik
 from ipu_kit import emulator, sdk
+from ipu_kit.backends.popart import compile_child
 from ipu_kit.emulator.devices import DeviceInfo
-from ipu_kit.host.devices import choose_device
+from ipu_kit.host.devices import Device, choose_device
+from ipu_kit.host.diagnosis import diagnose
 from ipu_kit.host.launch import Launch
 
 DIGITS = Path(__file__).parents[2] / "configs" / "digits_pipeline.yaml"
@@ -245,3 +247,80 @@ def test_the_whole_job_runs_through_a_strict_popart(tmp_path):
     assert report["eval"]["accuracy"] > 0.5
     assert len(compiled) == 2
     assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/*/*.popef")} == compiled
+
+
+def test_a_session_whose_ipus_were_taken_moves_to_others(monkeypatch):
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    session = emulated().build(mlp(), rows(2), loss="cross_entropy", optimizer=ik.Optimizer("adam"))
+    released, attach, detach = [], DeviceInfo.attach, DeviceInfo.detach
+    monkeypatch.setattr(DeviceInfo, "detach", lambda info: released.append(info) or detach(info))
+    monkeypatch.setattr(DeviceInfo, "attach", lambda info: info not in released and attach(info))
+    for step in range(3):
+        session.run(*rows(2, step))
+        eager_update(model, optimizer, *rows(2, step))
+        session.detach()
+    assert len(set(released)) == 3
+    assert_same_state(session.state_dict(), model.state_dict())
+
+
+def test_a_lack_of_ipus_is_reported_as_an_administrator_would_ask(monkeypatch):
+    acquire = emulator.DeviceManager.acquireAvailableDevice
+    monkeypatch.setattr(
+        emulator.DeviceManager,
+        "tryAcquireAvailableDevice",
+        lambda manager, numIpus: acquire(manager, numIpus) if numIpus <= 2 else None,
+    )
+    monkeypatch.setenv("IPUOF_VIPU_API_PARTITION_ID", "p7")
+    with pytest.raises(ik.MachineFault) as raised:
+        emulated(replicated_graph_count=8).build(mlp(), rows(2)[:1])
+    facts = [
+        "needed: 8",
+        "free as one device: 2",
+        "PARTITION_ID=p7",
+        "API_HOST=(unset)",
+        f"ipu_kit {ik.__version__}",
+    ]
+    assert [fact for fact in facts if fact not in str(raised.value)] == []
+
+
+def test_a_profile_switch_that_is_off_does_not_reach_popart(monkeypatch, given_options):
+    monkeypatch.setenv("POPLAR_ENGINE_OPTIONS", '{"autoReport.outputExecutionProfile": false}')
+    emulated().build(mlp(), rows(2)[:1])
+    emulated(engine_options={"autoReport.all": "true"}).build(mlp(), rows(2)[:1])
+    assert [len(options.engineOptions) for options in given_options] == [0, 2]
+
+
+def test_target_options_shape_the_offline_device_and_the_key(monkeypatch, tmp_path):
+    strategy, seen = emulated(cache_path=tmp_path), []
+    strategy.build(mlp(), rows(2)[:1]).close()
+    monkeypatch.setenv("POPLAR_TARGET_OPTIONS", '{"gatewayMode": true}')
+    assert "gatewayMode" in strategy.build(mlp(), rows(2)[:1]).cache_status.reason
+    monkeypatch.setattr(emulator.DeviceManager, "enumerateDevices", lambda *_, **__: [])
+    monkeypatch.setattr(emulator.DeviceManager, "createOfflineIPUDevice", lambda _, given: seen.append(given))
+    compile_child._offline_target(Device("offline", 2, "ipu2", emulator.__name__))
+    assert seen == [{"numIPUs": 2, "ipuVersion": "ipu2", "gatewayMode": "true"}]
+
+
+def test_forks_are_made_safe_before_popart_loads(tmp_path):
+    (tmp_path / "popart.py").write_text("import os; print(os.environ['RDMAV_FORK_SAFE'])")
+    variables = {name: value for name, value in os.environ.items() if name != "RDMAV_FORK_SAFE"}
+    done = subprocess.run(
+        [sys.executable, "-c", "import ipu_kit"], cwd=tmp_path, env=variables, capture_output=True
+    )
+    assert done.stdout.strip() == b"1"
+
+
+def test_poptorch_is_given_its_flag_as_a_number(monkeypatch):
+    module = types.SimpleNamespace(Options=None, inferenceModel=None, trainingModel=None)
+    monkeypatch.setitem(sys.modules, "poptorch", module)
+    monkeypatch.setenv("POPTORCH_IPU_MODEL", "true")
+    assert (chosen(runtime="poptorch").kind, os.environ["POPTORCH_IPU_MODEL"]) == ("ipu_model", "1")
+
+
+def test_doctor_finds_a_partition_file(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / ".ipuof.conf.d").mkdir()
+    (tmp_path / ".ipuof.conf.d" / "p7_ipuof.conf").touch()
+    (finding,) = (finding for finding in diagnose() if finding.topic == "partition")
+    assert (finding.status, "p7_ipuof.conf" in finding.message) == ("ok", True)

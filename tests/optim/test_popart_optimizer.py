@@ -98,12 +98,9 @@ def test_a_poptorch_optimizers_own_settings_are_honoured():
         "first_order_momentum_accum_type": torch.float16,
     }
     optimizer = as_poptorch(optim.AdamW, model.parameters(), attributes)
-    description = describe(optimizer, model, accumulation_factor=2)
-    assert [description[key] for key in ("mode", "loss_scaling", "clip_norm")] == [
-        "AdamNoBias",
-        [16, True],
-        2,
-    ]
+    with pytest.warns(ik.IpuKitWarning, match="bias_correction=False is ignored"):
+        description = describe(optimizer, model, accumulation_factor=2)
+    assert [description[key] for key in ("mode", "loss_scaling", "clip_norm")] == ["Adam", [16, True], 2]
     assert description["types"] == {"accum_type": "FLOAT", "accl1_type": "FLOAT16", "accl2_type": "FLOAT"}
     with pytest.raises(ik.ConfigError, match="Set it in one place"):
         describe(optimizer, model, loss_scaling=8.0)

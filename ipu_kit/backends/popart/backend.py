@@ -15,7 +15,8 @@ import onnx
 from ipu_kit.backends.base import first_seed, is_random
 from ipu_kit.backends.executable import export_model
 from ipu_kit.backends.popart.compiler import Compiler
-from ipu_kit.errors import DeviceError
+from ipu_kit.backends.popart.variables import read_variables
+from ipu_kit.errors import ConfigError, DeviceError, warn
 from ipu_kit.graph.ir import TensorType
 from ipu_kit.graph.updates import updates
 from ipu_kit.host import hardware
@@ -24,8 +25,18 @@ from ipu_kit.host.faults import translate, translated_errors
 from ipu_kit.host.launch import Launch
 from ipu_kit.optim.popart_optimizer import make_popart_optimizer
 from ipu_kit.prepare.prepared import Prepared, state_variables
+from ipu_kit.strategy.session_options import requested_values
 
 _LOSS_SCALE_FACTOR = "lossScaleUpdateFactor"
+_SYNTHETIC = "With synthetic data nothing comes back from the device"
+
+
+def _expected_variables(prepared: Prepared) -> dict[str, TensorType]:
+    graph = prepared.graph
+    variables = {**{name: graph.types[name] for name in graph.weights}, **state_variables(prepared)}
+    if graph.training and prepared.strategy.loss_scaling == "auto":
+        variables[_LOSS_SCALE_FACTOR] = TensorType(np.dtype("float32"), ())
+    return variables
 
 
 class PopartBackend:
@@ -34,10 +45,14 @@ class PopartBackend:
         self.device = device
         self._prepared, self._popart = prepared, device.popart()
         self._model_file = self._write_model()
-        compiler = Compiler(prepared, device, launch, self._model_file)
+        self._variables, self._launch = _expected_variables(prepared), launch
+        self._compiler = compiler = Compiler(prepared, device, launch, self._model_file, self._variables)
         compiler.compile()
         self.cache_status = compiler.cache_status
-        self._session, self._device_info = compiler.session, compiler.device_info
+        mode = requested_values(prepared.strategy).get("syntheticDataMode", "SyntheticDataMode.Off")
+        self._is_synthetic = mode != "SyntheticDataMode.Off"
+        if self._is_synthetic:
+            warn(f"{_SYNTHETIC}: float outputs are NaN, others are 0, and no weight can be read.")
 
         step, observed = prepared.step, prepared.observed
         anchored = {**{port.tensor: graph.types[port.tensor] for port in graph.outputs}, **observed.anchors}
@@ -54,20 +69,20 @@ class PopartBackend:
             for port in graph.inputs
             if not consumers[port.tensor] and port.tensor not in self._anchors
         ]
-        self._variables = {**{name: graph.types[name] for name in graph.weights}, **state_variables(prepared)}
-        self._scales_itself = graph.training and prepared.strategy.loss_scaling == "auto"
-        if self._scales_itself and self._session is not None:
-            dtype = np.dtype(self._session.getInfo(_LOSS_SCALE_FACTOR).data_type_lcase())
-            self._variables[_LOSS_SCALE_FACTOR] = TensorType(dtype, ())
+        self._scales_itself = _LOSS_SCALE_FACTOR in self._variables
 
         self._is_random = is_random(prepared)
-        self._first_replica = prepared.step.replicas * launch.rank if graph.training else 0
+        self._first_replica = prepared.step.replicas * launch.rank
         self._attached = False
         self._changes_variables = graph.training or bool(updates(graph))
         self._stale = False  # whether a step has put PopART's host copies out of date
         self._parked: dict[str, np.ndarray] = {}  # while detached: variables to upload on attaching
         self._random_state: dict[str, Any] = {"seed": first_seed(prepared, launch)}
         self._needs_broadcast = graph.training and launch.world_size > 1
+
+    @property
+    def _session(self) -> Any:
+        return self._compiler.session
 
     def _write_model(self) -> Path:
         """A file, which the compiling child reads too, spares holding the weights in memory twice more."""
@@ -91,7 +106,10 @@ class PopartBackend:
         if self._unread:
             streams = {name: array for name, array in streams.items() if name not in self._unread}
         anchors = {name: np.empty(type_.shape, type_.dtype) for name, type_ in self._anchors.items()}
-        self._stale = self._changes_variables
+        if self._is_synthetic:
+            for array in anchors.values():
+                array.fill(np.nan if array.dtype.kind == "f" else 0)
+        self._stale = self._changes_variables and not self._is_synthetic
         try:
             self._session.run(self._popart.PyStepIO(streams, anchors))
         except Exception as error:
@@ -99,14 +117,16 @@ class PopartBackend:
         return anchors
 
     def read(self, names: Collection[str]) -> dict[str, np.ndarray]:
+        if not names:
+            return {}
+        if self._is_synthetic:
+            raise ConfigError(f"{_SYNTHETIC}, so no weight can be read. Leave synthetic_data_mode out.")
         if not self._attached:
             return {name: self._parked[name].copy() for name in names}
-        arrays = {name: np.empty(self._variables[name].shape, self._variables[name].dtype) for name in names}
-        if arrays:
-            with translated_errors(self._popart, "Reading the weights"):
-                self._session.weightsToHost()
-                self._session.readWeights(self._popart.PyWeightsIO(arrays))
-        return arrays
+        with translated_errors(self._popart, "Reading the weights"):
+            return read_variables(
+                self._popart, self._session, {name: self._variables[name] for name in names}
+            )
 
     def write(self, arrays: Mapping[str, np.ndarray]) -> None:
         arrays = {
@@ -173,8 +193,13 @@ class PopartBackend:
         if self._attached:
             return
         with translated_errors(self._popart, "Attaching"):
-            if not self._device_info.isAttached:
-                hardware.reattach(self._device_info, self.device, self._prepared.strategy.attach_timeout)
+            own = self._compiler.device_info
+            if not own.isAttached:
+                found = hardware.reattach(
+                    own, self.device, self._launch, self._prepared.strategy.attach_timeout
+                )
+                if found is not own:
+                    self._compiler.move_to(found)
             self._session.loadEngineAndConnectStreams()
             self._upload(self._parked)
         self._attached, self._parked = True, {}
@@ -186,17 +211,18 @@ class PopartBackend:
 
     def detach(self) -> None:
         if self._attached:
-            self._parked, self._random_state = self.read(self._variables), self._read_random_state()
+            self._parked = {} if self._is_synthetic else self.read(self._variables)
+            self._random_state = self._read_random_state()
             self._release()
 
     def close(self) -> None:
-        if self._device_info is not None:
+        if self._compiler.device_info is not None:
             self._release()
-        self._session = self._device_info = None
+        self._compiler.session = self._compiler.device_info = None
         self._parked = {}
 
     def _release(self) -> None:
         self._attached = False
         hardware.holders.discard(self)
         with translated_errors(self._popart, "Detaching"):
-            self._device_info.detach()
+            self._compiler.device_info.detach()

@@ -11,20 +11,41 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from ipu_kit.backends.executable import Program
+from ipu_kit.backends.popart.variables import check_variables
 from ipu_kit.errors import IpuKitError
+from ipu_kit.graph.onnx_export import EXTERNAL_FILE
 from ipu_kit.host.devices import Device, visible_hardware
+from ipu_kit.host.engine_options import target_options
 from ipu_kit.host.faults import translated_errors
 
 FAILURE_FILE = "failure.json"
 
 
+def compile_session(
+    program: Program, model: Path, popart: ModuleType, device_info: Any, cache: Path | None
+) -> Any:
+    """A PopART session that is compiled, or loaded from `cache`, and has the variables that we expect."""
+    weights = model.with_name(EXTERNAL_FILE)
+    size = weights.stat().st_size if weights.exists() else None
+    try:
+        session = program.open(popart, model, device_info, cache)
+        session.prepareDevice(False)
+    finally:
+        # PopART appends the optimizer's state to that file, for the sake of `modelToHost`, which we never call.
+        if size is not None:
+            os.truncate(weights, size)
+    check_variables(session, program)
+    return session
+
+
 def compile_offline(program: Program, model: Path, device: Device, cache: Path) -> None:
     popart = device.popart()
     with translated_errors(popart, "Compiling"):
-        program.open(popart, model, _offline_target(device), cache).prepareDevice(False)
+        compile_session(program, model, popart, _offline_target(device), cache)
 
 
 def _offline_target(device: Device) -> Any:
@@ -34,6 +55,8 @@ def _offline_target(device: Device) -> Any:
     if hardware:
         return popart.DeviceManager().createOfflineIpuFromDeviceInfo(hardware[0])
     options = {"numIPUs": device.num_ipus, "ipuVersion": device.ipu_version}
+    if "gatewayMode" in target_options():  # PopART would turn it off.
+        options["gatewayMode"] = target_options()["gatewayMode"]
     return popart.DeviceManager().createOfflineIPUDevice(options)
 
 

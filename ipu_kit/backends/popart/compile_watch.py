@@ -26,6 +26,7 @@ from ipu_kit import errors
 from ipu_kit.backends.executable import Program
 from ipu_kit.backends.popart import compile_child
 from ipu_kit.host.devices import EMULATOR, Device
+from ipu_kit.host.machine import host_report, memory_report
 from ipu_kit.host.progress import CompileProgress, percent_in
 
 _POLL_SECONDS = 0.1
@@ -67,7 +68,7 @@ def compile_in_child(
         if child.stdin is not None:
             child.stdin.close()
     if child.returncode:
-        raise _failure(request.with_name(compile_child.FAILURE_FILE), child.returncode, last_lines)
+        raise _failure(request.with_name(compile_child.FAILURE_FILE), child, last_lines)
 
 
 def _follow(child: subprocess.Popen[bytes], progress: CompileProgress) -> deque[str]:
@@ -76,7 +77,7 @@ def _follow(child: subprocess.Popen[bytes], progress: CompileProgress) -> deque[
     last_lines: deque[str] = deque(maxlen=_LINES_KEPT)
     wants_log = "POPART_LOG_LEVEL" in os.environ
     while True:
-        progress.watch()
+        progress.watch(child.pid)
         ended = child.poll() is not None
         try:
             line = lines.get(timeout=_POLL_SECONDS)
@@ -99,14 +100,16 @@ def _read_lines(stream: IO[bytes], lines: queue.SimpleQueue[str]) -> None:
             lines.put(line.decode(errors="replace"))
 
 
-def _failure(report: Path, code: int, last_lines: deque[str]) -> errors.IpuKitError:
+def _failure(report: Path, child: subprocess.Popen[bytes], last_lines: deque[str]) -> errors.IpuKitError:
+    code, pid = child.returncode, child.pid
     if report.exists():
         failure = json.loads(report.read_text(encoding="utf-8"))
         return getattr(errors, failure["error"], errors.DeviceError)(failure["message"])
     output = f" Its last output was:\n{''.join(last_lines).rstrip()}" if last_lines else ""
+    output += host_report()
     if code == -signal.SIGKILL:
         return errors.MachineFault(
-            f"The compiler was killed, most likely for lack of memory on this host.{output}"
+            f"The compiler was killed, most likely for lack of memory on this host.{memory_report(pid)}{output}"
         )
     if code == -signal.SIGTERM:
         return errors.MachineFault("The compiler was told to stop.")

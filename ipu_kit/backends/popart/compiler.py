@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ipu_kit.backends.executable import cache_key, cache_summary, describe_program
-from ipu_kit.backends.popart.compile_child import compile_offline
+from ipu_kit.backends.popart.compile_child import compile_offline, compile_session
 from ipu_kit.backends.popart.compile_watch import compile_in_child, following_emulator, relaying_log
 from ipu_kit.backends.popart.dump import dump_root, write_dump
-from ipu_kit.backends.popart.variables import expected_variables
 from ipu_kit.errors import warn
+from ipu_kit.graph.ir import TensorType
 from ipu_kit.host import hardware
-from ipu_kit.host.cache import CacheSlot, CacheStatus
+from ipu_kit.host.cache import OTHER_POPART_KEY, CacheSlot, CacheStatus
 from ipu_kit.host.devices import Device
 from ipu_kit.host.faults import translated_errors
 from ipu_kit.host.launch import Launch
@@ -27,9 +27,18 @@ from ipu_kit.prepare.prepared import Prepared
 class Compiler:
     """After `compile`, `session` and `device_info` are PopART's, unless the device is offline."""
 
-    def __init__(self, prepared: Prepared, device: Device, launch: Launch, model: Path) -> None:
+    def __init__(
+        self,
+        prepared: Prepared,
+        device: Device,
+        launch: Launch,
+        model: Path,
+        variables: Mapping[str, TensorType],
+    ) -> None:
         self._prepared, self._device, self._launch, self._model = prepared, device, launch, model
-        self._program = describe_program(prepared, device, launch)
+        expected = {name: [str(type_.dtype), list(type_.shape)] for name, type_ in variables.items()}
+        self._program = replace(describe_program(prepared, device, launch), variables=expected)
+        self._cache: Path | None = None
         self.session: Any = None
         self.device_info: Any = None
         self.cache_status: CacheStatus | None = None
@@ -43,7 +52,7 @@ class Compiler:
         )
         dumps = dump_root(strategy.dump_dir)
         if dumps is not None:
-            write_dump(dumps, self._model, self._program, device.num_ipus, expected_variables(self._prepared))
+            write_dump(dumps, self._model, self._program, device.num_ipus)
         root = self._cache_root()
         with progress, ExitStack() as stack:
             if root is None and not self._uses_child and device.kind != "offline":
@@ -51,6 +60,8 @@ class Compiler:
                 return
             # With no cache of the user's, the executable still has to get from the child to this process.
             key = cache_key(self._prepared, self._program, device, self._launch)
+            if self._program.under_poprun and self._launch.world_size > 1:
+                key["instance"] = self._launch.rank  # PopART compiles its first replica's number in.
             slot = CacheSlot(
                 root or self._model.with_name("cache"), key, cache_summary(self._prepared, device)
             )
@@ -60,10 +71,15 @@ class Compiler:
             if device.kind != "offline":
                 self._open(slot.path, progress)
                 if slot.commit() and status.hit:
-                    status = replace(
-                        status, hit=False, reason="PopART's own key differs, as after an SDK update"
-                    )
+                    status = replace(status, hit=False, reason=OTHER_POPART_KEY)
             self.cache_status = status if root else None
+
+    def move_to(self, device_info: Any) -> None:
+        """Load the executable for other IPUs, since a PopART session is bound to its device."""
+        popart = self._device.popart()
+        with _released_on_failure(device_info), translated_errors(popart, "Loading the executable"):
+            self.session = compile_session(self._program, self._model, popart, device_info, self._cache)
+        self.device_info = device_info
 
     @property
     def _uses_child(self) -> bool:
@@ -91,7 +107,7 @@ class Compiler:
         if self._uses_child:
             compile_in_child(self._program, self._model, self._device, cache, progress)
         elif self._device.kind == "offline":
-            with following_emulator(progress):
+            with self._following(progress):
                 compile_offline(self._program, self._model, self._device, cache)
         return self._uses_child or self._device.kind == "offline"
 
@@ -105,8 +121,8 @@ class Compiler:
         with _released_on_failure(self.device_info), self._following(progress), translated_errors(
             popart, "Compiling"
         ):
-            self.session = self._program.open(popart, self._model, self.device_info, cache)
-            self.session.prepareDevice(False)
+            self.session = compile_session(self._program, self._model, popart, self.device_info, cache)
+        self._cache = cache
 
     def _following(self, progress: CompileProgress) -> AbstractContextManager[None]:
         if self._device.emulated:

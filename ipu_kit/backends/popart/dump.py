@@ -7,7 +7,6 @@ import os
 import shutil
 import time
 import uuid
-from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 
@@ -16,7 +15,6 @@ import onnx
 from ipu_kit.backends.executable import Program
 from ipu_kit.errors import ConfigError
 from ipu_kit.files import replacing_files
-from ipu_kit.graph.ir import TensorType
 from ipu_kit.graph.onnx_export import EXTERNAL_FILE
 
 
@@ -24,17 +22,11 @@ def dump_root(dump_dir: str | None) -> str | None:
     return dump_dir or os.environ.get("IPU_KIT_DUMP_DIR") or None
 
 
-def write_dump(
-    root: str, model: Path, program: Program, num_ipus: int, variables: Mapping[str, TensorType]
-) -> None:
+def write_dump(root: str, model: Path, program: Program, num_ipus: int) -> None:
     """Into a new subfolder of `root`, which appears whole or not at all."""
     mode = "inference" if program.optimizer is None else "training"
     folder = Path(root).expanduser() / f"{time.strftime('%Y%m%d-%H%M%S')}-{mode}-{uuid.uuid4().hex[:8]}"
-    described = {
-        **asdict(program),
-        "num_ipus": num_ipus,
-        "variables": {name: [str(type_.dtype), list(type_.shape)] for name, type_ in variables.items()},
-    }
+    described = {**asdict(program), "num_ipus": num_ipus}
     try:
         with replacing_files(folder) as staging:
             _copy_model(model, staging)

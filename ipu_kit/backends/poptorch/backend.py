@@ -34,7 +34,7 @@ class PoptorchBackend:
             warn("dump_dir stays empty: PopTorch makes its own graph and does not hand it out.")
         self._forward = Forward(self._poptorch, prepared, request)
         self._wrapper = self._forward.wrapper()
-        self._first_replica = prepared.step.replicas * launch.rank if prepared.graph.training else 0
+        self._first_replica = prepared.step.replicas * launch.rank
         if prepared.graph.training and launch.world_size > 1:
             own = self._wrapper.state_dict() if launch.rank == 0 else {}
             self._wrapper.load_state_dict(launch.all_gather(own)[0])

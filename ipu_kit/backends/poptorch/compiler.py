@@ -25,7 +25,7 @@ from ipu_kit.backends.poptorch.options import (
 from ipu_kit.backends.poptorch.wrapper import Forward, Wrapper
 from ipu_kit.errors import warn
 from ipu_kit.host import hardware
-from ipu_kit.host.cache import CacheSlot, CacheStatus
+from ipu_kit.host.cache import OTHER_POPART_KEY, CacheSlot, CacheStatus
 from ipu_kit.host.devices import EMULATOR, Device
 from ipu_kit.host.faults import poptorch_errors, translated_errors
 from ipu_kit.host.launch import Launch
@@ -66,7 +66,7 @@ class Compiler:
                     executor = poptorch.trainingModel(wrapper, options, optimizer)
                 self._compile(executor)
             if slot is not None and self._launch.rank == 0 and slot.commit() and self.cache_status:
-                reason = self.cache_status.reason or "PopART's own key differs, as after an SDK update"
+                reason = self.cache_status.reason or OTHER_POPART_KEY
                 self.cache_status = replace(self.cache_status, hit=False, reason=reason)
         return executor
 

@@ -129,7 +129,7 @@ class Session:
             raise popart_runtime_error("An offline device only compiles. It cannot run.")
         if self._blueprint.graph.training and self._blueprint.initializers and not self._weights_sent:
             raise popart_runtime_error("A TrainingSession needs weightsFromHost before run.")
-        runner = self._loaded()
+        runner = self._loaded("run")
         if not self._has_run:
             runner.streams.check_sizes(stepio)
         if self._uses_host_data:
@@ -139,11 +139,11 @@ class Session:
 
     def weightsFromHost(self) -> None:
         with isolated():
-            self._loaded().upload()
+            self._loaded("weightsFromHost").upload()
         self._weights_sent = True
 
     def weightsToHost(self) -> None:
-        self._loaded()
+        self._loaded("weightsToHost")
         if self._uses_host_data:
             self._blueprint.variables.download()
 
@@ -175,17 +175,17 @@ class Session:
         seed = convert(seedValue, "uint64_t")
         if self._is_random():
             self._host_seed = seed
-            self._loaded().seeds.start(seed)
+            self._loaded("setRandomSeed").seeds.start(seed)
 
     def getRandomSeed(self) -> int:
-        return self._loaded().seeds.current() if self._is_random() else 0
+        return self._loaded("getRandomSeed").seeds.current() if self._is_random() else 0
 
     def getRNGState(self) -> list[int]:
-        runner = self._with_rng_state()
+        runner = self._with_rng_state("getRNGState")
         return runner.seeds.state() if self._uses_host_data else []
 
     def setRNGState(self, rngValue: list[int]) -> None:
-        self._with_rng_state().seeds.restore(convert(rngValue, "std::vector<unsigned>"))
+        self._with_rng_state("setRNGState").seeds.restore(convert(rngValue, "std::vector<unsigned>"))
 
     def compileAndExport(self, filename: str) -> None:
         filename = os.path.expanduser(filename)
@@ -253,8 +253,11 @@ class Session:
             raise popart_runtime_error("This session has no compiled engine. Call prepareDevice first.")
         return self._runner
 
-    def _loaded(self) -> StepRunner:
-        """Takes the device over from another session by itself, but like PopART does not notice a detach."""
+    def _loaded(self, call: str) -> StepRunner:
+        """The engine, for a `call` that runs one of its programs.
+
+        It takes the device over from another session by itself, but like PopART does not notice a detach.
+        """
         runner = self._prepared()
         if self._device._last_loaded() is not runner:
             self.loadEngineAndConnectStreams()
@@ -262,6 +265,8 @@ class Session:
             raise poplar_application_runtime_error(
                 "The device was detached. Attach it, then call loadEngineAndConnectStreams and weightsFromHost."
             )
+        if runner.processes > 1:
+            distributed.meet(call)
         return runner
 
     def _is_random(self) -> bool:
@@ -270,10 +275,10 @@ class Session:
             log.write("session", "WARN", "This session has no random behaviour, and so no seed.")
         return random
 
-    def _with_rng_state(self) -> StepRunner:
+    def _with_rng_state(self, call: str) -> StepRunner:
         if not self._blueprint.options.enableLoadAndOffloadRNGState:
             raise popart_runtime_error("The RNG state needs the option enableLoadAndOffloadRNGState.")
-        return self._loaded()
+        return self._loaded(call)
 
     def _require_ipu_target(self) -> None:
         self._executable()
@@ -325,7 +330,7 @@ class TrainingSession(Session):
         updater = self._executable().updater
         if updater is not None:
             updater.replace(_instance(optimizer, Optimizer))
-        self._loaded()
+        self._loaded("updateOptimizerFromHost")
 
     def broadcastWeights(self, rootRank: int = 0) -> None:
         """Replace every process's copy to upload with that of `rootRank`."""
@@ -333,6 +338,7 @@ class TrainingSession(Session):
         processes = blueprint.options.getGlobalReplicationFactor() // blueprint.replicas
         if processes > 1:
             distributed.require_processes(processes)
+            distributed.meet("broadcastWeights")
             for variable in blueprint.variables.by_name.values():
                 if variable.role != "accumulator":
                     variable.value = distributed.broadcast(variable.value, rootRank)

@@ -115,6 +115,7 @@ class Blueprint:
     def _make_updater(self, optimizer: Optimizer, weights: dict[str, Variable]) -> Updater:
         options, trained = self.options, {name: weights[name].of_group(0) for name in self.graph.trained}
         updater = Updater(optimizer, trained, _reduction(options))
+        option_rules.check_merged_updates(options, optimizer, any(updater.state.values()))
         serial = options.accumulateOuterFragmentSettings.schedule is AccumulateOuterFragmentSchedule.Serial
         if updater.clipping and options.enablePipelining and serial:
             raise popart_exception(

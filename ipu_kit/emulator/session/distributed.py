@@ -10,6 +10,8 @@ import torch.distributed as dist
 
 from ipu_kit.emulator.exceptions import popart_runtime_error, poplar_unrecoverable_runtime_error
 
+_TAG = "popart"
+
 
 def require_processes(count: int) -> None:
     found = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 0
@@ -18,6 +20,18 @@ def require_processes(count: int) -> None:
             f"globalReplicationFactor calls for {count} processes, but torch.distributed has {found}. "
             "Start them with torchrun, and call torch.distributed.init_process_group('gloo') in each."
         )
+
+
+def meet(call: str) -> None:
+    """PopART runs every program of an engine on all instances together, and hangs if one stays away."""
+    calls: list[Any] = [None] * dist.get_world_size()
+    _exchange(dist.all_gather_object, calls, (_TAG, call))
+    for rank, other in enumerate(calls):
+        if other != (_TAG, call):
+            raise popart_runtime_error(
+                f"Rank {dist.get_rank()} called {call} on the device without rank {rank}. On IPUs that hangs. "
+                "Make every call on a session from all ranks, in the same order."
+            )
 
 
 def sum_in_place(tensors: Sequence[torch.Tensor]) -> None:

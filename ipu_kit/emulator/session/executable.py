@@ -110,6 +110,12 @@ def load(path: Path, blueprint: Blueprint) -> int:
         raise popart_exception(f"The executable '{path}' is damaged, or comes from another version.")
     if header["key"] != str(cache_key(blueprint)):
         raise popart_exception(f"The executable '{path}' was compiled for another model, device or options.")
+    updater = blueprint.updater
+    needs_values = updater is not None and (updater.streamed_scalars() or any(updater.state.values()))
+    if needs_values and not blueprint.options.enableVariablesCaching:
+        raise popart_exception(
+            f"The executable '{path}' has no values for the optimizer, as enableVariablesCaching is off."
+        )
     constants = {
         name: tensors[name].reshape(value.shape) for name, value in blueprint.graph.constants.items()
     }

@@ -6,9 +6,11 @@ from ipu_kit.emulator.devices import DeviceInfo, is_ipu_target
 from ipu_kit.emulator.enums import (
     BatchSerializationMethod,
     BatchSerializationTransformContext,
+    MergeVarUpdateType,
     VirtualGraphMode,
 )
-from ipu_kit.emulator.exceptions import popart_exception, poplar_exception
+from ipu_kit.emulator.exceptions import NotEmulatedError, popart_exception, poplar_exception
+from ipu_kit.emulator.optimizers import SGD, Optimizer
 from ipu_kit.emulator.settings import SessionOptions
 
 
@@ -82,6 +84,17 @@ def _check_distribution(options: SessionOptions) -> None:
             ),
         }
     )
+
+
+def check_merged_updates(options: SessionOptions, optimizer: Optimizer, has_state: bool) -> None:
+    if options.mergeVarUpdate is MergeVarUpdateType.Off:
+        return
+    if not isinstance(optimizer, SGD):
+        raise popart_exception("mergeVarUpdate can merge only the updates of SGD.")
+    if has_state:
+        raise NotEmulatedError(
+            "mergeVarUpdate with momentum, which names the velocity after the joined weights,"
+        )
 
 
 def check_at_compilation(options: SessionOptions, device: DeviceInfo) -> None:

@@ -37,8 +37,17 @@ class DeviceManager(MagicMock):
 
 
 class InferenceSession:
-    def __init__(self, userOptions, **_):
-        self._cache = Path(userOptions.cachePath)
+    def __init__(self, userOptions, fnModel, **_):
+        self._cache, self._model = Path(userOptions.cachePath), fnModel
+
+    def getAllTensorIds(self):
+        import onnx
+
+        self._shapes = {tensor.name: tensor.dims for tensor in onnx.load(self._model).graph.initializer}
+        return set(self._shapes)
+
+    def getInfo(self, name):
+        return MagicMock(data_type_lcase=lambda: "float32", shape=lambda: self._shapes[name])
 
     def prepareDevice(self, loadEngine):
         folder = Path(os.environ["SCRIPTED_FOLDER"])

@@ -1,0 +1,55 @@
+"""Preflight checks: what a backend would refuse before it compiles, found without a device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ipu_kit.backends.custom_ops import custom_op_problems
+from ipu_kit.errors import ConfigError, Problem
+from ipu_kit.graph.stages import ipus_used
+from ipu_kit.host.devices import device_problems, expects_emulator, requested_device
+from ipu_kit.host.engine_options import environment_options, target_options
+from ipu_kit.host.progress import check_logger
+from ipu_kit.prepare.prepared import Prepared, state_variables
+from ipu_kit.strategy.session_options import requested_values
+
+
+def preflight_problems(prepared: Prepared) -> list[Problem]:
+    strategy, problems = prepared.strategy, list(_option_problems(prepared))
+
+    def for_device() -> None:
+        kind = requested_device(strategy.device)
+        problems.extend(device_problems(strategy, ipus_used(prepared.graph), kind))
+        problems.extend(custom_op_problems(prepared, emulated=expects_emulator(strategy)))
+
+    for attempt in (
+        for_device,
+        environment_options,
+        target_options,
+        lambda: check_logger(strategy.compilation_progress_logger),
+    ):
+        try:
+            attempt()
+        except ConfigError as error:
+            problems.append(Problem("config", str(error)))
+    return problems
+
+
+def _option_problems(prepared: Prepared) -> Iterator[Problem]:
+    """The rules for PopART's options that need the optimizer or the finished graph."""
+    graph, values = prepared.graph, requested_values(prepared.strategy)
+    if prepared.optimizer is None:
+        return
+    merges = values.get("mergeVarUpdate", "MergeVarUpdateType.Off") != "MergeVarUpdateType.Off"
+    if merges and not graph.problems and state_variables(prepared):
+        yield Problem(
+            "config",
+            "mergeVarUpdate is set, but PopART can merge only SGD's updates, and then gives a velocity names "
+            "under which no checkpoint finds it.",
+            "Leave it out, or use SGD without momentum.",
+        )
+    tracked = values.get("automaticLossScalingSettings.toTrackTensors") or ()
+    for name in tracked if prepared.strategy.loss_scaling == "auto" and not graph.problems else ():
+        if name not in graph.types or graph.types[name].dtype != "float16":
+            message = f"toTrackTensors names {name!r}, which is no fp16 tensor of the graph."
+            yield Problem("config", message, "Take the names from session.onnx_model.")
