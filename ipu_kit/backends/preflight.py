@@ -22,9 +22,15 @@ def preflight_problems(prepared: Prepared) -> list[Problem]:
         problems.extend(device_problems(strategy, ipus_used(prepared.graph), kind))
         problems.extend(custom_op_problems(prepared, emulated=expects_emulator(strategy)))
 
+    def for_engine() -> None:
+        for name in {**requested_values(strategy).get("engineOptions", {}), **environment_options()}:
+            if "." not in name:
+                fix = "Give its section too, as in 'opt.useAutoloader'."
+                problems.append(Problem("config", f"Poplar has no engine option {name!r}.", fix))
+
     for attempt in (
         for_device,
-        environment_options,
+        for_engine,
         target_options,
         lambda: check_logger(strategy.compilation_progress_logger),
     ):

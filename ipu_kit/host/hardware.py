@@ -6,10 +6,11 @@ import importlib
 import sys
 import time
 import weakref
+from contextlib import suppress
 from typing import Any, Callable, Protocol
 
 from ipu_kit.errors import MachineFault
-from ipu_kit.host.devices import Device, visible_hardware
+from ipu_kit.host.devices import Device
 from ipu_kit.host.launch import Launch
 from ipu_kit.host.machine import host_report
 
@@ -90,10 +91,13 @@ def _wait_for(attempt: Callable[[], Any], device: Device, timeout: float) -> Any
 
 def _supply(device: Device) -> str:
     """PopART tells whether a device is free only by attaching to it."""
-    popart, free = device.popart(), device.num_ipus // 2
-    while free and not (probe := popart.DeviceManager().tryAcquireAvailableDevice(numIpus=free)):
-        free //= 2
-    if free:
-        probe.detach()
-    visible = len(visible_hardware(popart, 1))
-    return f"IPUs needed: {device.num_ipus}; visible to this host: {visible}; free as one device: {free}."
+    facts, free = [f"IPUs needed: {device.num_ipus}"], device.num_ipus // 2
+    with suppress(Exception):  # A failure here must not hide that the IPUs are busy.
+        manager = device.popart().DeviceManager()
+        while free and not (probe := manager.tryAcquireAvailableDevice(numIpus=free)):
+            free //= 2
+        if free:
+            probe.detach()
+        facts.append(f"free as one device: {free}")
+        facts.append(f"visible to this host: {len(manager.enumerateDevices(numIpus=1))}")
+    return f"{'; '.join(facts)}."

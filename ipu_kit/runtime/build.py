@@ -46,7 +46,12 @@ def check(
         in_data = (
             [] if prepared.lowered.problems else value_problems(prepared.graph, prepared.lowered, request)
         )
-        problems = [*prepared.graph.problems, *in_data, *preflight_problems(prepared), *memory_problems(prepared)]
+        problems = [
+            *prepared.graph.problems,
+            *in_data,
+            *preflight_problems(prepared),
+            *memory_problems(prepared),
+        ]
         return problems or (_verify(strategy, lowered) if verify else [])
     except IpuKitError as error:
         return _problems_of(error)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ipu_kit.strategy.ipu_strategy import IpuStrategy
 
 _FEWEST_IO_TILES, _TILES = 32, 1472
+_SERIAL, _SHARDED = "AccumulateOuterFragmentSchedule.Serial", "ReplicatedTensorSharding.On"
 _SCALING = "automaticLossScalingSettings"
 # The option from which each PopART option follows.
 _SOURCES = {
@@ -43,6 +44,7 @@ _SOURCES = {
 _REASONS = {
     "compileEngine": "a session needs its executable",
     "constantWeights": "weights stay loadable after a compile",
+    "createImplicitPipeliningFwdOnlyProgram": "no session runs that program",
     "disableOptimizerStateTensorStreams": "checkpoints read the optimizer's state",
     "virtualGraphMode": "the placement decides it (see scopes and auto_split)",
 }
@@ -60,6 +62,7 @@ def popart_option_faults(
         *_refused_by_popart(strategy, training),
         *_out_of_range(requested_values(strategy)),
         *_lacking_partner(strategy, training),
+        *_batch_serialization(strategy, training),
         *(
             _loss_scale_settings(requested_values(strategy))
             if training and strategy.loss_scaling == "auto"
@@ -75,6 +78,7 @@ def _fixed_values(strategy: IpuStrategy, replica_size: int | None) -> dict[str, 
         "automaticLossScalingSettings.enabled": False,
         "cachePath": strategy.cache_path,
         "compileEngine": True,
+        "createImplicitPipeliningFwdOnlyProgram": False,
         "disableOptimizerStateTensorStreams": False,
         "enableEngineCaching": strategy.cache_path is not None,
         **derived_values(
@@ -154,18 +158,16 @@ def _out_of_range(values: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for name, depth in {"defaultBufferingDepth": values.get("defaultBufferingDepth"), **depths}.items():
         if depth == 0:
             yield f"{name} is 0, but a stream needs a buffer.", "Use 1 or more."
-    for name in values.get("engineOptions", {}):
-        if "." not in name:
-            yield (
-                f"engine_options has {name!r}, which Poplar does not know.",
-                "Give its section too, as in 'opt.useAutoloader'.",
-            )
+
+
+def _users_names(strategy: IpuStrategy) -> dict[str, str]:
+    return {path: name for name, path, _ in requests(strategy)}
 
 
 def _lacking_partner(strategy: IpuStrategy, training: bool | None) -> Iterator[tuple[str, str]]:
-    """Options that PopART takes only together with another."""
+    """Options that PopART takes only with, or only without, another."""
     values = requested_values(strategy)
-    names = {path: name for name, path, _ in requests(strategy)}
+    names = _users_names(strategy)
     is_implicit = strategy.enable_pipelining and not _is_explicit(values)
     # In an implicit pipeline no partner would help aliasZeroCopy, and another rule says so.
     partners = {
@@ -178,18 +180,39 @@ def _lacking_partner(strategy: IpuStrategy, training: bool | None) -> Iterator[t
                 f"{names[option]} needs PopART's {partner}.",
                 f"Turn {partner} on in popart_options, or leave it out.",
             )
-    accumulates = training is not False and strategy.accumulation_factor > 1
-    if values.get("createImplicitPipeliningFwdOnlyProgram") and not (is_implicit and accumulates):
+    merging = "replicatedCollectivesSettings.prepareScheduleForMergingCollectives"
+    clips = training and strategy.enable_pipelining and strategy.max_grad_norm  # which changes the default
+    if values.get(merging) and values.get(OUTER_SCHEDULE, "" if clips else _SERIAL) == _SERIAL:
+        yield f"{names[merging]} excludes the Serial {OUTER_SCHEDULE}.", "Set that to OverlapMemoryOptimized."
+    if not training or strategy.accumulation_factor == 1:
+        return
+    sharding = STATE_SHARDING.replace("optimizerState", "accumulator")
+    shards_state = strategy.replicated_tensor_sharding or values.get(STATE_SHARDING) == _SHARDED
+    if values.get(sharding) == _SHARDED and strategy.replicated_graph_count > 1 and not shards_state:
+        yield f"{names[sharding]} shards the accumulators alone, which PopART cannot.", "Leave it out."
+    if _is_explicit(values) and strategy.loss_scaling == "auto":
         yield (
-            f"{names['createImplicitPipeliningFwdOnlyProgram']} needs training in an implicit pipeline.",
-            "Leave it out: a session never runs that program.",
+            f"PopART cannot combine {names['enableExplicitMainLoops']} with accumulation and loss_scaling='auto'.",
+            "Leave it out, or set loss_scaling to a number.",
         )
-    context = values.get("batchSerializationSettings.transformContext", "")
-    loops = values.get("batchSerializationSettings.method") == "BatchSerializationMethod.Loop"
-    if training and loops and not context.endswith(("Backward", "Bwd")):
+
+
+def _batch_serialization(strategy: IpuStrategy, training: bool | None) -> Iterator[tuple[str, str]]:
+    values, name = requested_values(strategy), "batchSerializationSettings"
+    factor, rows = values.get(f"{name}.factor", 0), strategy.micro_batch_size
+    loops = values.get(f"{name}.method") == "BatchSerializationMethod.Loop"
+    is_late = values.get(f"{name}.transformContext", "").endswith(("Backward", "Bwd"))
+    if training and (loops or factor > 1) and not is_late:
+        culprit = f"{name}.{'method' if loops else 'factor'}"
         yield (
-            "batchSerializationSettings.method is Loop, which PopART cannot differentiate.",
-            "Set batchSerializationSettings.transformContext to Backward, or choose another method.",
+            f"{_users_names(strategy)[culprit]} splits the batch before the backward pass is made, "
+            "and PopART then fails to make it.",
+            "Leave it out, and trade micro_batch_size for accumulation_factor.",
+        )
+    elif rows is not None and factor > rows:
+        yield (
+            f"{_users_names(strategy)[f'{name}.factor']} is {factor}, but a micro-batch has {rows} rows.",
+            f"Use at most {rows}.",
         )
 
 
@@ -220,7 +243,7 @@ def _refused_in_a_pipeline(values: dict[str, Any], clips: bool) -> Iterator[tupl
         )
     if not is_explicit and values.get("aliasZeroCopy"):
         yield "PopART cannot combine alias_zero_copy with enable_pipelining.", "Leave alias_zero_copy out."
-    if clips and values.get(OUTER_SCHEDULE) == "AccumulateOuterFragmentSchedule.Serial":
+    if clips and values.get(OUTER_SCHEDULE) == _SERIAL:
         yield (
             f"PopART cannot apply max_grad_norm in a pipeline while {OUTER_SCHEDULE} is Serial.",
             "Leave the schedule out.",

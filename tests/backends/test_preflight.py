@@ -45,6 +45,21 @@ def test_the_emulator_refuses_them_too(tmp_path):
         adam(**cached)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batchSerializationSettings.factor": 2},
+        {"replicatedCollectivesSettings.prepareScheduleForMergingCollectives": True},
+        {"accumulatorTensorLocationSettings.location.replicatedTensorSharding": "On"},
+        {"createImplicitPipeliningFwdOnlyProgram": True},
+        dict.fromkeys(("useHostCopyOps", "enableExplicitMainLoops", "explicitRecomputation"), True),
+    ],
+)
+def test_options_that_poparts_compiler_was_seen_to_refuse(options):
+    strategy, arguments = trial("pipeline", {"popart_options": options})
+    assert [problem.kind for problem in strategy.check(**arguments)] == ["config"]
+
+
 def test_io_tiles_turn_virtual_graphs_on_for_one_ipu():
     nodes = emulated(num_io_tiles=32).build(two_layers()).onnx_model.graph.node
     assert all("__ipu_number" in [attribute.name for attribute in node.attribute] for node in nodes)

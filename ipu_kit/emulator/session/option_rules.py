@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ipu_kit.emulator.devices import DeviceInfo, is_ipu_target
 from ipu_kit.emulator.enums import (
+    AccumulateOuterFragmentSchedule,
     BatchSerializationMethod,
     BatchSerializationTransformContext,
     MergeVarUpdateType,
@@ -57,6 +58,10 @@ def check_at_construction(options: SessionOptions, device: DeviceInfo, training:
             "A forward-only program needs implicit pipelining with gradient accumulation.": (
                 options.createImplicitPipeliningFwdOnlyProgram
                 and not (is_implicit_pipeline(options) and accumulating)
+            ),
+            "Merging collectives needs an accumulateOuterFragmentSettings.schedule other than Serial.": (
+                options.replicatedCollectivesSettings.prepareScheduleForMergingCollectives
+                and options.accumulateOuterFragmentSettings.schedule is AccumulateOuterFragmentSchedule.Serial
             ),
             "In training, batch serialisation with a loop needs the Backward transform context.": (
                 training
