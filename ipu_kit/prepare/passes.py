@@ -19,7 +19,7 @@ from ipu_kit.graph.transfers import constants_per_ipu, relay_through_stages
 from ipu_kit.graph.updates import keep_totals_in_fp32, settle_updates
 from ipu_kit.parallel.partition import partition
 from ipu_kit.parallel.serialize import serialize_ops
-from ipu_kit.quant.graph_pass import quantize_weights
+from ipu_kit.quant.graph_pass import compile_in_quantized, quantize_weights
 
 if TYPE_CHECKING:
     from ipu_kit.strategy import IpuStrategy
@@ -33,7 +33,7 @@ def run_passes(strategy: IpuStrategy, lowered: Graph) -> Graph:
     if strategy.enable_pipelining and not graph.problems:
         mode = automatic_mode(graph, strategy.auto_recomputation, pipelined=True)
         graph = relay_through_stages(graph, recomputed=mode is not None)
-    graph = constants_per_ipu(annotate(strategy, graph))
+    graph = constants_per_ipu(compile_in_quantized(annotate(strategy, graph)))
     if strategy.enable_pipelining and _needs_seed(strategy, graph):
         graph = start_on_ipu_0(graph)
     graph.problems += oversized_streams(graph)
@@ -49,7 +49,7 @@ def transform(strategy: IpuStrategy, graph: Graph, pipelined: bool, *, typed: bo
     """Passes that need every type wait for a faultless lowering."""
     if typed:
         graph = partition(graph, strategy.mesh or [], pipelined=pipelined)
-        graph = quantize_weights(serialize_ops(graph))
+        graph = quantize_weights(serialize_ops(graph), recompute=strategy.auto_recomputation is None)
     graph = number_stages(graph, pipelined=pipelined)
     if typed:
         graph = set_precision(keep_totals_in_fp32(graph), default_precision(strategy, graph))

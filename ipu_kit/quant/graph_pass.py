@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from ipu_kit.errors import Problem
+from ipu_kit.graph import ops
 from ipu_kit.graph.emitter import Emitter
 from ipu_kit.graph.ir import Graph, Node, Weight
 from ipu_kit.graph.precision.values import SMALLEST_NORMAL_HALF
@@ -15,28 +16,70 @@ from ipu_kit.graph.prune import reads
 from ipu_kit.graph.relayout import relayout, state_name, unused_settings, weight_behind
 from ipu_kit.quant.layout import Quantized
 
+_INTEGERS = ("@int4", "@int8")
+_LARGEST_CONSTANTS = 2 * 10**9  # a protobuf holds 2 GiB
 
-def quantize_weights(graph: Graph) -> Graph:
-    """Every reader of a quantised weight, a tied embedding too, dequantises it just before use."""
+
+def quantize_weights(graph: Graph, *, recompute: bool) -> Graph:
+    """Every reader of a quantised weight, a tied embedding too, dequantises it just before use.
+
+    With `recompute`, the backward pass dequantises it again instead of keeping the floats.
+    """
     asking = [node for node in graph.nodes if node.settings.get("quantize")]
     if not asking:
         return graph
     emitter = Emitter(graph)
     result = emitter.graph
-    if graph.training:
-        fix = "Train with float weights, and set `quantize` in the strategy that you build for inference."
-        problem = asking[0].problem(
-            "config", "Quantised weights are for inference: they cannot be trained.", fix
-        )
-        return replace(graph.copy(), problems=[*graph.problems, problem])
-
     chosen = _choose(graph, asking, result.problems)
     layouts = {tensor: _store(result, layout) for tensor, layout in chosen.items()}
     relayout(result, layouts)
-    for node in graph.nodes:
+    for node in _recomputing(graph, layouts) if recompute and graph.training else graph.nodes:
         floats = {name: layouts[name].emit(emitter.at(node)) for name in node.inputs if name in layouts}
         emitter.keep(replace(node, inputs=tuple(floats.get(name, name) for name in node.inputs)))
     return emitter.finish()
+
+
+def compile_in_quantized(graph: Graph) -> Graph:
+    """A training session takes no integer variable, so there the quantised weights become constants.
+
+    PopART would fold them back into floats, even through the Detach that reads them. It folds no Nop.
+    """
+    integers = {name for name in graph.weights if name.endswith(_INTEGERS)}
+    if not graph.training or not integers:
+        return graph
+    result, total = graph.copy(), 0
+    result.nodes = [
+        replace(node, op="Nop") if node.op == "Detach" and node.inputs[0] in integers else node
+        for node in graph.nodes
+    ]
+    for name, entry in graph.state.items():
+        if not integers.isdisjoint(entry.layout.tensors):
+            result.state[name] = replace(entry, baked=True)
+            for tensor in entry.layout.tensors:
+                value, type_ = result.weights.pop(tensor).value, graph.types[tensor]
+                unknown = np.broadcast_to(np.zeros((), type_.dtype), type_.shape)
+                result.constants[tensor] = unknown if value is None else value.astype(type_.dtype, copy=False)
+                total += type_.nbytes
+    if total > _LARGEST_CONSTANTS:
+        message = f"The quantised weights take {total / 1e9:.1f} GB, and in training they must fit in one ONNX file."
+        result.problems.append(Problem("config", message, "Quantise fewer scopes, or use int4."))
+    return result
+
+
+def _recomputing(graph: Graph, quantized: Collection[str]) -> Iterator[Node]:
+    """The nodes from each weight to its matmul, which PopART gives a view of the floats, get `recompute`."""
+    data_nodes, matrices = set(graph.data_nodes()), set(quantized)
+    for node in graph.nodes:
+        reads_matrix = not matrices.isdisjoint(node.inputs)
+        if reads_matrix and node not in data_nodes:
+            matrices.update(node.outputs)
+        if (
+            reads_matrix
+            and "recompute" not in node.settings
+            and (node not in data_nodes or node.op in ops.MATMULS)
+        ):
+            node = replace(node, settings={**node.settings, "recompute": True, "recompute_scope": node.scope})
+        yield node
 
 
 def _choose(graph: Graph, asking: list[Node], problems: list[Problem]) -> dict[str, Quantized]:
@@ -45,7 +88,11 @@ def _choose(graph: Graph, asking: list[Node], problems: list[Problem]) -> dict[s
     by_name = {port.tensor for port in graph.outputs}
     by_name.update(name for node in graph.nodes for name in reads(node) if name not in node.inputs)
     found = {node: layout for node in asking if (layout := _layout_for(graph, producers, node))}
-    problems += unused_settings(graph, "quantize", found, "matmul with a weight matrix")
+    needed = "matmul with a weight matrix"
+    if graph.training:
+        found = {node: layout for node, layout in found.items() if not graph.weights[layout.tensor].trainable}
+        needed = "matmul with a frozen weight matrix, and one that is trained cannot be quantised"
+    problems += unused_settings(graph, "quantize", found, needed)
     chosen = {}
     for tensor, node in {layout.tensor: node for node, layout in reversed(found.items())}.items():
         value, setting = graph.weights[tensor].value, node.settings["quantize"]

@@ -201,12 +201,6 @@ def _precision(strategy: IpuStrategy, build: _Build) -> Iterator[tuple[str, str]
             "variable_loss_scaling is set, but with loss_scaling 'auto' the device chooses the scale.",
             "Give loss_scaling a number, or leave variable_loss_scaling out.",
         )
-    quantized = [pattern for pattern, setting in _scopes_with(strategy, "quantize").items() if setting]
-    if quantized and build.training:
-        yield (
-            f"Scope {quantized[0]!r} sets quantize, which is for inference, but this build trains.",
-            "Train without it, and quantise in the strategy for inference.",
-        )
 
 
 def _objective(strategy: IpuStrategy, build: _Build) -> Iterator[tuple[str, str]]:

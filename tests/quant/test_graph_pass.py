@@ -128,7 +128,7 @@ def test_what_cannot_be_quantised_is_refused(scopes, message):
 
 def test_training_and_nan_are_refused():
     model, quantized = SwiGLU(), strategy(scopes={"up": {"quantize": "int8"}})
-    with pytest.raises(ik.ConfigError, match="inference"):
+    with pytest.raises(ik.ConfigError, match="one that is trained cannot be quantised"):
         quantized.build(model, model.batch(), loss="mse", optimizer=sgd(model.parameters()))
     model.up.weight.data[0, 0] = float("nan")
     with pytest.raises(ik.ConfigError, match="holds NaN"):
@@ -141,3 +141,41 @@ def test_a_weight_without_a_scale_is_refused_on_loading():
         state = {**model.state_dict(), "0.weight": torch.full((131, 128), torch.nan)}
         with pytest.raises(ik.CheckpointError, match=r"'0\.weight'.*NaN"):
             session.load_state_dict(state)
+
+
+class Adapted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.base = nn.Linear(64, 64).requires_grad_(False)
+        self.down, self.up = nn.Linear(64, 2, bias=False), nn.Linear(2, 64, bias=False)
+
+    def forward(self, x):
+        return (self.base(x) + self.up(self.down(x))).tanh()
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("pipelined", [False, True])
+def test_adapters_train_over_frozen_quantised_weights(bits, pipelined, tmp_path):
+    torch.manual_seed(0)
+    model, x, y = nn.Sequential(Adapted(), Adapted(), Adapted()), torch.randn(6, 64), torch.randn(6, 64)
+    reference = copy.deepcopy(model)
+    for layer in reference:
+        integers, scale = ik.quant.weight_quantize(layer.base.weight.T.numpy(), f"int{bits}")
+        layer.base.weight.copy_(torch.from_numpy(ik.quant.weight_dequantize(integers, scale, f"int{bits}")).T)
+    scopes = {"*": {"quantize": f"int{bits}"}, **({"2": {"ipu": 1}} if pipelined else {})}
+    options = {"micro_batch_size": 2, "accumulation_factor": 3, "enable_pipelining": pipelined}
+    arguments = {"loss": "mse", "optimizer": torch.optim.SGD(model.parameters(), 1.0)}
+    optimizer = torch.optim.SGD(reference.parameters(), 1.0)
+    with strategy(scopes=scopes, **options).build(model, (x, y), **arguments) as session:
+        assert [layer.name for layer in session.quantization] == [f"{n}.base.weight" for n in range(3)]
+        for _ in range(2):
+            session.run(x, y)
+            optimizer.zero_grad()
+            nn.functional.mse_loss(reference(x), y).backward()
+            optimizer.step()
+        state = session.state_dict()
+        bases = {name: weight for name, weight in model.state_dict().items() if "base" in name}
+        torch.testing.assert_close(state, {**reference.state_dict(), **bases})
+        session.save(tmp_path / "saved")
+        session.load(tmp_path / "saved")
+        torch.testing.assert_close(session.state_dict(), state, rtol=0, atol=0)

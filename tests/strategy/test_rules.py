@@ -42,7 +42,6 @@ UNKNOWN = {"training": None}
         ({"mesh": [2]}, TRAIN_ON_ONE, "nothing is sharded"),
         ({"mesh": [2, 2], "num_ipus": 2}, UNKNOWN, "num_ipus to 4"),
         ({"loss_scaling": "auto"}, {**TRAIN_ON_ONE, "has_fp16": False}, "enable_fp16"),
-        ({"scopes": {"a": {"quantize": "int8"}}}, TRAIN_ON_ONE, "for inference"),
         ({"auto_recomputation": "Pipeline"}, TRAIN_ON_ONE, "'Standard'"),
         ({"popart_options": {"accumulationFactor": 8}}, UNKNOWN, "set accumulation_factor"),
         (
