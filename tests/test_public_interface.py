@@ -44,7 +44,17 @@ SIGNATURES = {
     "Session.load_optimizer_state_dict": "self state format names transpose",
     **{
         f"Session.{name}": "self"
-        for name in ("run", "predict", "count_terms", "state_dict", "sync", "attach", "detach", "close")
+        for name in (
+            "run",
+            "predict",
+            "count_terms",
+            "state_dict",
+            "reset_state",
+            "sync",
+            "attach",
+            "detach",
+            "close",
+        )
     },
     "parallel.global_scatter": "x local_count global_count group",
     "parallel.global_gather": "x local_count global_count group",

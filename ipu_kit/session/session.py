@@ -12,7 +12,8 @@ import torch
 
 import ipu_kit
 from ipu_kit.backends.base import Backend
-from ipu_kit.errors import ConfigError, DeviceError, warn
+from ipu_kit.capture.example import common_rows
+from ipu_kit.errors import ConfigError, DeviceError, ModelError, warn
 from ipu_kit.graph.precision import LARGEST_HALF
 from ipu_kit.host.launch import Launch
 from ipu_kit.optim.state import State, check_state
@@ -57,7 +58,11 @@ class Session:
         self.updates_per_run = step.batches_per_step if prepared.optimizer else 0
         self.input_names = [port.name for port in prepared.graph.inputs if not port.is_internal]
         self.output_names = [port.name for port in prepared.graph.outputs]
-        self.buffer_names = [name for name, entry in prepared.graph.state.items() if not entry.is_parameter]
+        self.buffer_names = [
+            name
+            for name, entry in prepared.graph.state.items()
+            if entry.persistent and not entry.is_parameter
+        ]
         self.quantization = quantization_report(prepared.graph)
         self.step = 0  # weight updates so far
 
@@ -144,6 +149,14 @@ class Session:
             raise ConfigError("`predict` would train this session. Build another without an optimizer.")
         batching = self._batching
         arrays, as_tensors = batching.arrays(inputs, named_inputs)
+        if (
+            self._weights.is_stateful
+            and common_rows({name: a.shape for name, a in arrays.items()}) % self.samples_per_step
+        ):
+            raise ModelError(
+                "This model writes to its buffers, which would take in `predict`'s padding. Give it a multiple of "
+                f"{self.samples_per_step} rows."
+            )
         outputs = batching.outputs_for(arrays)
         with self._launch.equal_calls(self._backend.run) as run:  # Ranks may have unequal numbers of rows.
             return batching.results(outputs, predict(batching, run, arrays, outputs), as_tensors)
@@ -165,6 +178,12 @@ class Session:
         self._require_device()
         self._weights.load(self._weights.checked(state))
         self._watch.accept()
+
+    @_locked
+    def reset_state(self) -> None:
+        """The buffers that forward writes go back to their values at the build. The parameters stay."""
+        self._require_device()
+        self._weights.reset_state()
 
     @_locked
     def optimizer_state_dict(
