@@ -77,6 +77,8 @@ def unpack(model: ModelProto, notes: Mapping[str, Any], values: Mapping[str, np.
         node = replace(read_node(proto, Scope()), inputs=tuple(proto.input), outputs=tuple(proto.output))
         if node.op == "Constant":
             graph.constants[node.outputs[0]] = constant_value(node.attrs)
+        elif node.op == "Cast" and node.inputs[0] == f"{node.outputs[0]}@bytes":  # how bools are written
+            graph.constants[node.outputs[0]] = graph.constants.pop(node.inputs[0]).astype(bool)
         else:
             attrs = (
                 {**node.attrs, DOMAIN_VERSION: custom[node.domain]} if node.domain in custom else node.attrs
