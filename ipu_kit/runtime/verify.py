@@ -14,7 +14,8 @@ from ipu_kit.backends.base import open_backend
 from ipu_kit.capture.example import Example
 from ipu_kit.capture.tensors import to_numpy
 from ipu_kit.errors import ConfigError, Problem
-from ipu_kit.graph.ir import Graph, Node, Port
+from ipu_kit.graph.ir import Graph, Port
+from ipu_kit.graph.precision import has_half
 from ipu_kit.host.launch import Launch
 from ipu_kit.optim import Optimizer
 from ipu_kit.optim.binding import BoundOptimizer
@@ -23,6 +24,8 @@ from ipu_kit.prepare.prepared import Prepared
 from ipu_kit.prepare.request import Request
 from ipu_kit.quant import quantization_report
 from ipu_kit.runtime.eager_reference import Reference, run_eager
+from ipu_kit.runtime.measurement import without_dropout
+from ipu_kit.runtime.verify_half import half_problems, in_fp32
 from ipu_kit.session.session import Session
 from ipu_kit.strategy import IpuStrategy
 
@@ -44,6 +47,19 @@ class _Tolerance:
             difference = np.where(same, 0.0, np.abs(actual - expected)).max(initial=0.0)
         scale = max(_magnitude(expected), floor, float(np.finfo(np.float32).tiny))
         return None if difference <= self.relative * scale + self.absolute else float(difference / scale)
+
+
+def verify_on_emulator(prepared: Prepared, request: Request, example: Example | None) -> list[Problem]:
+    """Compare the graph in fp32 with eager PyTorch, and then its fp16 with that, to tell the two faults apart."""
+    if not has_half(prepared.graph):
+        return verify(on_one_emulated_micro_batch(prepared), request, example)
+    if example is None:
+        raise ConfigError("Comparing fp16 with fp32 needs data to run on. Pass an example as `inputs`.")
+    wide = in_fp32(prepared)
+    problems = (
+        verify(on_one_emulated_micro_batch(wide), request, example) if request.module is not None else []
+    )
+    return problems or half_problems(prepared, wide.graph, example)
 
 
 def on_one_emulated_micro_batch(prepared: Prepared) -> Prepared:
@@ -95,7 +111,7 @@ def verify(
 
 def _probe(prepared: Prepared) -> Prepared:
     """After one update from rest, the velocity of SGD with momentum is exactly the gradient."""
-    graph = replace(prepared.graph, nodes=[_without_dropout(node) for node in prepared.graph.nodes])
+    graph = without_dropout(prepared.graph)
     if prepared.optimizer is None:
         return replace(prepared, graph=graph)
     shapes = {name: graph.state[name].shape for name in prepared.optimizer.trained}
@@ -103,14 +119,6 @@ def _probe(prepared: Prepared) -> Prepared:
     settings = StateSettings(loss_scaling=prepared.state_settings.loss_scaling)
     step = replace(prepared.step, batches_per_step=1)
     return replace(prepared, graph=graph, step=step, optimizer=optimizer, state_settings=settings)
-
-
-def _without_dropout(node: Node) -> Node:
-    if not node.op.endswith("Dropout"):
-        return node
-    if len(node.outputs) > 1:  # Its mask is read too.
-        return replace(node, attrs={**node.attrs, "ratio": 0.0})
-    return replace(node, op="Identity", domain="", attrs={})
 
 
 def _split(example: Example, count: int) -> list[Example]:
@@ -123,10 +131,9 @@ def _split(example: Example, count: int) -> list[Example]:
 
 
 def _default_tolerance(graph: Graph) -> float:
-    uses_half = any(type_.dtype == np.float16 for type_ in graph.types.values())
     # Each quantised layer adds its own error to what it is given.
     quantization = sum(layer.relative_error or 0.0 for layer in quantization_report(graph))
-    return (_FP16_TOLERANCE if uses_half else _FP32_TOLERANCE) + 2 * quantization
+    return (_FP16_TOLERANCE if has_half(graph) else _FP32_TOLERANCE) + 2 * quantization
 
 
 def _run(probe: Prepared, request: Request, example: Example) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
