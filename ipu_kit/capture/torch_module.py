@@ -148,21 +148,14 @@ class _Capture:
             memory = self._flow.memory(slot.stand_in)
             memory.varying, memory.writable = slot.is_weight, slot.is_counter or slot.is_written
             memory.from_meta = slot.is_weight and slot.original.is_meta
+        self._float_types = self._state.float_types(examples.values(), self._flow.varies)
         self._inputs = self._fresh_inputs()
         self._checks = ModuleChecks(module, self._findings, self._inputs if batched else {})
         self._draws = DrawWatch(module)
         self._carried = CarriedState(module, fixed, self._flow)
         self.warnings = self._carried.warnings
-        self._host_floats = _host_floats(
-            [
-                slot.original
-                for slot in self._weights
-                if slot.persistent and slot.original.is_floating_point()
-            ],
-            list(examples.values()),
-        )
         self._guards: dict[str, Problem] = {}
-        self._tape = Tape(self._tracker)
+        self._tape = Tape(self._tracker, self._float_types)
         self._ports = self._bind_sources()
 
     @property
@@ -187,6 +180,8 @@ class _Capture:
         }
         for memory in map(self._flow.memory, inputs.values()):
             memory.varying = memory.writable = True
+        for name, tensor in inputs.items():
+            self._float_types.declare(tensor, self._examples[name])
         return inputs
 
     def run(
@@ -197,15 +192,15 @@ class _Capture:
         value_guards: bool,
     ) -> Graph:
         interceptor = Interceptor(
-            self._tape, self._flow, self._findings, self._state.slots, self._host_floats, value_guards
+            self._tape, self._flow, self._findings, self._state.slots, self._float_types, value_guards
         )
         slots = self._state.slots
         with self._state.swapped(self._training):
             with self._carried.watching(lambda: kept_stand_ins(slots)), self._watching(interceptor):
                 results = self._named_results(forward(self._inputs), loss, target)
                 with interceptor.off():
-                    value = interceptor.recorder.bindings.value
-                    outputs = {name: (value(tensor), tensor.dtype) for name, tensor in results.items()}
+                    value, dtype = interceptor.recorder.bindings.value, self._float_types.dtype
+                    outputs = {name: (value(tensor), dtype(tensor)) for name, tensor in results.items()}
                     outputs.update(self._internal_outputs(interceptor.recorder))
                     updates = {safe_name(slot.name): value(new) for slot, new in final_values(slots).items()}
             note_replacements(slots, self._flow)
@@ -216,7 +211,9 @@ class _Capture:
 
         def repeat() -> Any:
             self._state.rewind()
-            return forward(self._fresh_inputs())
+            inputs = self._fresh_inputs()
+            with self._float_types:
+                return forward(inputs)
 
         with self._state.swapped(self._training):
             graph.problems += self._carried.problems_on_repeat(repeat)
@@ -294,7 +291,7 @@ class _Capture:
         )
         add_updates(graph, dict(zip(updates, tensors[len(outputs) :])))
         for (name, (_, dtype)), tensor_name in zip(outputs.items(), tensors):
-            graph.outputs.append(Port(name, tensor_name, dtype_name(self._host_dtype(dtype))))
+            graph.outputs.append(Port(name, tensor_name, dtype_name(dtype)))
         graph.loss = tensors[list(outputs).index("loss")] if has_loss else None
         self._add_weights(graph)
         return separate_statistics(graph)
@@ -311,16 +308,6 @@ class _Capture:
             if name in used:
                 graph.weights[name] = Weight(graph.state[slot.name].value, slot.trainable)
                 graph.types[name] = tensor_type(slot.stand_in.dtype, slot.stand_in.shape)
-
-    def _host_dtype(self, traced: torch.dtype) -> torch.dtype:
-        if traced == torch.float32 and len(self._host_floats) == 1:
-            return next(iter(self._host_floats))
-        return traced
-
-
-def _host_floats(weights: list[Tensor], examples: list[Tensor]) -> set[torch.dtype]:
-    """The float types that the model computes in: its weights', or else its inputs'."""
-    return {tensor.dtype for tensor in weights or examples if tensor.is_floating_point()}
 
 
 def _checked_loss(value: Any) -> Tensor:

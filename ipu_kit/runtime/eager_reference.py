@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ipu_kit.capture.example import Example
+from ipu_kit.capture.float_types import FloatTypes
 from ipu_kit.capture.module.generators import preserved_generators
 from ipu_kit.capture.module.objects import parts, preserved
 from ipu_kit.capture.module.outputs import named_outputs
@@ -62,7 +63,7 @@ def run_eager(request: Request, micro_batches: Sequence[Example], trained: Seque
     with state.swapped(request.training), preserved_generators(), torch.enable_grad():
         for example in micro_batches:
             with _WithoutDropout(), _recording(module, [] if reference.outputs else reference.module_results):
-                outputs = _forward(request, example)
+                outputs = _forward(request, example, state.float_types(example.tensors.values()))
             if request.training:
                 (outputs[LOSS_OUTPUT].sum() / len(micro_batches)).backward()
             for name, tensor in outputs.items():
@@ -72,18 +73,21 @@ def run_eager(request: Request, micro_batches: Sequence[Example], trained: Seque
     return reference
 
 
-def _forward(request: Request, example: Example) -> dict[str, torch.Tensor]:
+def _forward(request: Request, example: Example, float_types: FloatTypes) -> dict[str, torch.Tensor]:
     copies = {name: traced_copy(tensor).clone() for name, tensor in example.tensors.items()}
+    for name, tensor in example.tensors.items():
+        float_types.declare(copies[name], tensor)
     values, taps = dict(example.with_tensors(copies).values), Taps(request.model)
     target = values.pop(example.target) if example.target else None
-    with preserved(part for value in values.values() for part in parts(value)), taps.installed():
+    with preserved(part for value in values.values() for part in parts(value)), taps.installed(), float_types:
         result = request.model(*values.values()) if example.positional else request.model(**values)
     outputs = taps.added_to(named_outputs(result), with_loss=request.loss is None)
     if isinstance(request.loss, str):
         scored = outputs.get("logits", next(iter(outputs.values())))
         outputs[LOSS_OUTPUT] = _TORCH_LOSSES[request.loss](scored, target)
     elif request.loss is not None:
-        outputs[LOSS_OUTPUT] = request.loss(result, target)
+        with float_types:
+            outputs[LOSS_OUTPUT] = request.loss(result, target)
     elif request.training and LOSS_OUTPUT not in outputs:
         outputs[LOSS_OUTPUT] = next(tensor for tensor in outputs.values() if tensor.numel() == 1)
     return outputs

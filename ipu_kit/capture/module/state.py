@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from ipu_kit.capture.float_types import FloatTypes
 from ipu_kit.capture.module.objects import parts, preserved
 from ipu_kit.capture.tensors import dtype_name, lazy_zeros, to_array, watched
 from ipu_kit.errors import ModelError, Problem, raise_problems
@@ -82,6 +83,18 @@ class ModelState:
     @property
     def slots(self) -> list[Slot]:
         return list(self._slots.values())
+
+    def float_types(
+        self, inputs: Collection[torch.Tensor], varies: Callable[[torch.Tensor], bool] = lambda _: False
+    ) -> FloatTypes:
+        """Under which the stand-ins show the model its own dtypes."""
+        weights = [
+            slot.original for slot in self.slots if slot.persistent and slot.original.is_floating_point()
+        ]
+        types = FloatTypes(weights, inputs, varies)
+        for slot in self.slots:
+            types.declare(slot.stand_in, slot.original, is_weight=True)
+        return types
 
     def _slot(self, tensor: torch.Tensor, *, persistent: bool) -> Slot:
         if id(tensor) not in self._slots:

@@ -35,7 +35,9 @@ def captured_functions(interceptor: Interceptor) -> Iterator[None]:
         if function.__name__ == "CheckpointFunction":  # torch.utils.checkpoint, which changes no result
             return args[0](*args[2:])
         if hasattr(function, "symbolic"):
-            return _custom_operator(interceptor, function, args)
+            return interceptor.float_types.call(
+                function, args, {}, lambda _function, args, _: _custom_operator(interceptor, function, args)
+            )
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(args)):
             _check_backward(interceptor, function, args)
         return _forward(function, *args, **kwargs)

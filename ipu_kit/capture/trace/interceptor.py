@@ -21,6 +21,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ipu_kit.capture.dataflow import SHAPE_ONLY, Dataflow, is_mask
 from ipu_kit.capture.findings import Findings, Refusal
+from ipu_kit.capture.float_types import FloatTypes
 from ipu_kit.capture.module.state import Slot, traced_copy
 from ipu_kit.capture.rewrites import find_rewrite
 from ipu_kit.capture.tensors import map_leaves, map_tensors, tensors_in, watched
@@ -54,7 +55,6 @@ _VALUE_READS = {
     "__array__": "Conversion to NumPy",
     "__dlpack__": "Export through DLPack",
 }
-_CASTS = {"half": torch.float16, "bfloat16": torch.bfloat16, "double": torch.float64}
 
 
 class Interceptor(TorchFunctionMode):
@@ -66,16 +66,15 @@ class Interceptor(TorchFunctionMode):
         flow: Dataflow,
         findings: Findings,
         slots: Sequence[Slot],
-        dtypes: set[torch.dtype],
+        float_types: FloatTypes,
         value_guards: bool,
     ) -> None:
-        """`dtypes` are the float types that the model is stored in, which are traced as fp32."""
         super().__init__()
         self.recorder = Recorder(tape, flow, findings, self, value_guards)
         self._flow = flow
         self._findings = findings
         self._stand_ins = {id(slot.original): slot.stand_in for slot in slots}
-        self._widened = dtypes - {torch.float32}
+        self.float_types = float_types
         self._last_uniform: Tensor | None = None
         self._writes = Writes(self.recorder, slots)
         self._handlers: dict[str, Callable[[Call], Any]] = {
@@ -118,12 +117,13 @@ class Interceptor(TorchFunctionMode):
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = name_of(func)
-        if _CASTS.get(name) in self._widened:
-            func, name = Tensor.float, "float"
         with self.caught_up():
-            call = Call(func, name, *map_leaves(self.substitute, (tuple(args), dict(kwargs or {}))))
-            return call.run() if name in _METADATA else self.handed_out(self._handle(call))
+            return self.float_types.call(func, args, kwargs or {}, self._intercept)
+
+    def _intercept(self, func: Any, args: Any, kwargs: Any) -> Any:
+        name = name_of(func)
+        call = Call(func, name, *map_leaves(self.substitute, (tuple(args), dict(kwargs))))
+        return call.run() if name in _METADATA else self.handed_out(self._handle(call))
 
     def handed_out(self, result: Any) -> Any:
         """Make sure that indexing into what the model gets comes back here. Its own tensors stay as they are."""
@@ -134,15 +134,15 @@ class Interceptor(TorchFunctionMode):
 
     def substitute(self, leaf: Any) -> Any:
         """What the trace uses in place of an argument, which the model may have kept outside its modules."""
-        if isinstance(leaf, torch.dtype):
-            return torch.float32 if leaf in self._widened else leaf
         if isinstance(leaf, torch.device):
             return torch.device("cpu")
         if not isinstance(leaf, Tensor):
             return leaf
         if id(leaf) in self._stand_ins:
             return self._stand_ins[id(leaf)]
-        is_foreign = not leaf.is_cpu or (leaf.dtype in self._widened and not self._flow.varies(leaf))
+        is_foreign = not leaf.is_cpu or (
+            leaf.dtype in self.float_types.widened and not self._flow.varies(leaf)
+        )
         return traced_copy(leaf) if is_foreign else self.handed_out(leaf)
 
     def _handle(self, call: Call) -> Any:

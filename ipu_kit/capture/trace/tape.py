@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ipu_kit.capture.float_types import FloatTypes
 from ipu_kit.capture.sites import Link, ScopeTracker, source_line
 from ipu_kit.capture.tensors import to_array
 from ipu_kit.graph.ir import Graph, Node, Scope, TensorType
 from ipu_kit.graph.onnx_import import safe_name
+from ipu_kit.graph.precision import OWN_PRECISION
 
 OPSET = 17
 _REFUSED = "refused"  # the domain of a node that is a problem if an output depends on it
@@ -86,6 +88,7 @@ class Tape:
     """Also the graph `g` that an autograd Function's `symbolic` method is given."""
 
     tracker: ScopeTracker
+    float_types: FloatTypes
     opset: int = OPSET
     _entries: list[_Entry] = field(default_factory=list)
     _values: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
@@ -111,6 +114,8 @@ class Tape:
         results = [Value() for _ in range(outputs)]
         domain = "" if domain == "onnx" else domain
         place = self.tracker.current, source_line(), self.tracker.entries
+        if self.float_types.precision:
+            attrs = {**attrs, OWN_PRECISION: self.float_types.precision}
         self._entries.append(_Entry(op, domain, inputs, results, attrs, *place))
         return results
 

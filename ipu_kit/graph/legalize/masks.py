@@ -57,7 +57,7 @@ def _may_be_infinite(survey: Survey, name: str) -> bool:
         if node is None:
             value = graph.weights[name].value if name in graph.weights else graph.constants.get(name)
             # The sum of a few finite masks overflows.
-            if value is None or np.abs(value).max(initial=0) > limits(graph.types[name].dtype)[1] / 4:
+            if value is None or float(np.abs(value).max(initial=0)) > limits(graph.types[name].dtype)[1] / 4:
                 return True
         elif node.op in ("Log", "Log1p"):
             return True

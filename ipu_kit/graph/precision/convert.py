@@ -11,6 +11,7 @@ from ipu_kit.graph.ir import Graph, Node, Placement, TensorType
 from ipu_kit.graph.precision.values import FLOAT, HALF, LARGEST_HALF, Values, float_inputs
 from ipu_kit.graph.precision.widening import BOUNDS, HALF_MASK, is_saturated_test, needing_fp32
 from ipu_kit.graph.precision.zero_rows import bound_gradients, norms_of_zero_rows
+from ipu_kit.graph.scope_settings import LOSS_SCOPE
 
 # A torch model is captured in fp32. This attribute, "fp16" or "fp32", is what the model itself computes a node in.
 OWN_PRECISION = "__own_precision"
@@ -28,14 +29,22 @@ def has_half(graph: Graph) -> bool:
 
 def read_own_precision(graph: Graph) -> Graph:
     """Move the attribute into the nodes' settings, which the passes hand on to the nodes that they add."""
-
-    def moved(node: Node) -> Node:
-        attrs = dict(node.attrs)
-        return replace(node, settings={**node.settings, OWN_PRECISION: attrs.pop(OWN_PRECISION)}, attrs=attrs)
-
-    return replace(
-        graph, nodes=[moved(node) if OWN_PRECISION in node.attrs else node for node in graph.nodes]
-    )
+    nodes: list[Node] = []
+    wide: set[str] = set()
+    is_half_model = any(entry.host_dtype == "float16" for entry in graph.state.values())
+    has_fp32_loss = any(port.tensor == graph.loss and port.host_dtype == "float32" for port in graph.outputs)
+    for node in graph.nodes:
+        own = node.attrs.get(OWN_PRECISION)
+        # A named loss follows the model's result.
+        if own is None and ((is_half_model and has_fp32_loss) or not wide.isdisjoint(node.inputs)):
+            own = "fp32" if node.scope.path == (LOSS_SCOPE,) else None
+        if own == "fp32":
+            wide.update(node.outputs)
+        if own is not None:
+            attrs = {name: value for name, value in node.attrs.items() if name != OWN_PRECISION}
+            node = replace(node, settings={**node.settings, OWN_PRECISION: own}, attrs=attrs)
+        nodes.append(node)
+    return replace(graph, nodes=nodes)
 
 
 def set_precision(graph: Graph, default: str | None) -> Graph:
