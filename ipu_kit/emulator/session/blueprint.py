@@ -23,6 +23,7 @@ from ipu_kit.emulator.patterns import Patterns, disabled_patterns, known_pattern
 from ipu_kit.emulator.session import loss_scaling, option_rules, pipelining, placement
 from ipu_kit.emulator.session.layout import Layout
 from ipu_kit.emulator.session.probes import Probe, computed_for, find_probes
+from ipu_kit.emulator.session.serialization import Slices, sliced_updates
 from ipu_kit.emulator.session.variables import Variable, Variables
 from ipu_kit.emulator.settings import SessionOptions
 from ipu_kit.emulator.tensor_info import InputShapeInfo
@@ -53,15 +54,20 @@ class Blueprint:
         self.graph = self._load(model, loss, shapes, patterns, layout)
         self.placement = placement.assign_ipus(self.graph, options, self.ipus)
         pipelining.check_recomputation(self.graph, options)
+        self.stashed: set[str] = set()
         if options.enablePipelining:
-            pipelining.check_pipeline(self.graph, self.placement, options, data_flow, self.ipus)
+            self.stashed = pipelining.check_pipeline(
+                self.graph, self.placement, options, data_flow, self.ipus
+            )
 
         scaling = options.automaticLossScalingSettings.enabled
         self.tracked = loss_scaling.tracked_tensors(self.graph, options, optimizer) if scaling else []
         variables = layout.weights(self.graph)
         self.updater = None if optimizer is None else self._make_updater(optimizer, variables)
         if self.updater is not None:
-            variables.update(layout.optimizer_variables(self.updater))
+            sliced = sliced_updates(self.graph)
+            self._check_clipping(self.updater, sliced)
+            variables.update(layout.optimizer_variables(self.updater, sliced))
         self.variables = Variables(variables, self.replicas, options.enableVariablesCaching)
         self.probes = self._anchored_probes()
         self.types = dict(self.graph.types)
@@ -116,16 +122,27 @@ class Blueprint:
         options, trained = self.options, {name: weights[name].of_group(0) for name in self.graph.trained}
         updater = Updater(optimizer, trained, _reduction(options))
         option_rules.check_merged_updates(options, optimizer, any(updater.state.values()))
-        serial = options.accumulateOuterFragmentSettings.schedule is AccumulateOuterFragmentSchedule.Serial
-        if updater.clipping and options.enablePipelining and serial:
-            raise popart_exception(
-                "To clip in a pipeline, change accumulateOuterFragmentSettings.schedule from Serial."
-            )
         for name in trained:
             summed = updater.reduces_over_all_replicas(name) and options.enableGradientAccumulation
             if len(weights[name].groups) > 1 and (updater.clipping or summed):
                 raise NotEmulatedError("Clipping, or accumulating in the velocity, with replica groups")
         return updater
+
+    def _check_clipping(self, updater: Updater, sliced: dict[str, Slices]) -> None:
+        options = self.options
+        serial = options.accumulateOuterFragmentSettings.schedule is AccumulateOuterFragmentSchedule.Serial
+        for names, _ in updater.clipping:
+            option_rules.refuse_first(
+                {
+                    "To clip in a pipeline, change accumulateOuterFragmentSettings.schedule from Serial.": (
+                        options.enablePipelining and serial
+                    ),
+                    "The schedule has a cycle: a serialised matmul updates each slice before it computes the next, "
+                    "and clipping needs them all first.": (
+                        not options.enableGradientAccumulation and not sliced.keys().isdisjoint(names)
+                    ),
+                }
+            )
 
     def _anchored_probes(self) -> dict[str, Probe]:
         anchors, probes = self.data_flow.anchors(), {}

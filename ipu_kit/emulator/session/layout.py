@@ -13,6 +13,7 @@ from ipu_kit.emulator.exceptions import NotEmulatedError
 from ipu_kit.emulator.replica_groups import VariableSettings
 from ipu_kit.emulator.session import loss_scaling
 from ipu_kit.emulator.session.option_rules import local_replicas
+from ipu_kit.emulator.session.serialization import Slices, parts_of
 from ipu_kit.emulator.session.variables import Variable
 from ipu_kit.emulator.settings import CommGroup, SessionOptions
 from ipu_kit.emulator.updates import StateTensor, Updater
@@ -52,7 +53,7 @@ class Layout:
             weights[name].drifts = True
         return weights
 
-    def optimizer_variables(self, updater: Updater) -> dict[str, Variable]:
+    def optimizer_variables(self, updater: Updater, sliced: dict[str, Slices]) -> dict[str, Variable]:
         """The variables that training adds. Those that the model holds start from its values."""
         shared = list(updater.shared_state)
         if self._options.automaticLossScalingSettings.enabled:
@@ -64,6 +65,12 @@ class Layout:
             )
         for name, each in updater.accumulators.items():
             variables[each.name] = self._state(each, "accumulator", name)
+        if self._options.automaticLossScalingSettings.enabled and updater.reduction.micro_batches > 1:
+            counts = StateTensor(loss_scaling.COUNTS, np.zeros(2, np.float32))
+            variables[counts.name] = self._state(counts, "accumulator", "")
+        for name in [name for name, variable in variables.items() if variable.owner in sliced]:
+            whole = variables.pop(name)
+            variables.update(parts_of(name, whole, sliced[whole.owner]))
         for tensor in self._model.graph.initializer:
             if tensor.name in variables:
                 variable, value = variables[tensor.name], numpy_helper.to_array(tensor)

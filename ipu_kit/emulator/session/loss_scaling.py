@@ -13,6 +13,7 @@ from ipu_kit.emulator.session.option_rules import refuse_first
 from ipu_kit.emulator.settings import SessionOptions
 
 FACTOR = "lossScaleUpdateFactor"
+COUNTS = "Accum___autoLossScaleStats"
 
 _LARGEST_HALF = 65504
 _VIEWS = {"Concat", "Flatten", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}

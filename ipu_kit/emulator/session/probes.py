@@ -12,6 +12,7 @@ from ipu_kit import spec
 from ipu_kit.emulator.data_flow import DataFlow
 from ipu_kit.emulator.engine import GRADIENT_PREFIX, Graph, TensorType
 from ipu_kit.emulator.enums import AnchorReturnTypeId
+from ipu_kit.emulator.session import loss_scaling
 from ipu_kit.emulator.session.variables import Variables
 from ipu_kit.emulator.tensor_info import type_name
 from ipu_kit.emulator.updates import ACCUMULATOR_PREFIX, Updater
@@ -19,7 +20,6 @@ from ipu_kit.emulator.updates import ACCUMULATOR_PREFIX, Updater
 _FINAL_SCALE = "finalLossScale"
 _NORM_PREFIX = "GlobalNorm___"
 _UPDATED_PREFIX = "UpdatedVar___"
-_LOSS_SCALE_COUNTS = "Accum___autoLossScaleStats"
 _INTERNAL_PREFIXES = (*set(spec.reserved_prefixes()) - {GRADIENT_PREFIX}, _FINAL_SCALE, _NORM_PREFIX)
 
 
@@ -31,7 +31,7 @@ class Probe:
 
 def computed_for(anchor: str) -> str | None:
     """The tensor of the graph that an anchor needs, if any. An accumulator is a running sum of gradients."""
-    if anchor.startswith(ACCUMULATOR_PREFIX) and anchor != _LOSS_SCALE_COUNTS:
+    if anchor.startswith(ACCUMULATOR_PREFIX) and anchor != loss_scaling.COUNTS:
         return anchor.replace(ACCUMULATOR_PREFIX, GRADIENT_PREFIX, 1)
     return None if anchor.startswith(_INTERNAL_PREFIXES) else anchor
 

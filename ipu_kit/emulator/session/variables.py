@@ -26,6 +26,8 @@ class Variable:
     every_replica_returns: bool = False
     streamed: bool = True
     downloaded: np.ndarray | None = None
+    # The tensor that the optimizer works on, if the host sees only slices of it: name, variable and index.
+    part_of: tuple[str, Variable, tuple] | None = None
 
     @property
     def host_shape(self) -> tuple[int, ...]:
@@ -122,6 +124,12 @@ class Variables:
 
 def _upload(name: str, variable: Variable, memory: list[dict[str, torch.Tensor]]) -> None:
     """Tensors that exist are written in place, as the optimizer holds on to them."""
+    if variable.part_of is not None and name not in memory[0]:
+        whole_name, whole, window = variable.part_of
+        if whole_name not in memory[0]:
+            _upload(whole_name, whole, memory)
+        for tensors in memory:
+            tensors[name] = tensors[whole_name][window]
     for number, group in enumerate(variable.groups):
         for sharers in [[replica] for replica in group] if variable.drifts else [list(group)]:
             tensor = to_torch(variable.of_group(number))
