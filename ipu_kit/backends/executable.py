@@ -20,6 +20,7 @@ from ipu_kit.backends.custom_ops import load_custom_ops
 from ipu_kit.errors import ConfigError, warn
 from ipu_kit.files import file_checksum
 from ipu_kit.graph.onnx_export import to_onnx
+from ipu_kit.graph.ops import NORMS
 from ipu_kit.host.devices import Device
 from ipu_kit.host.engine_options import engine_options, target_options
 from ipu_kit.host.launch import Launch
@@ -119,6 +120,9 @@ def _options(prepared: Prepared, device: Device, launch: Launch) -> dict[str, An
         ipus_per_replica=prepared.ipus_per_replica,
         pipelined=strategy.enable_pipelining,
     )
+    if any(node.op in NORMS for node in prepared.graph.nodes):
+        # Otherwise the variance is a difference of squares, which is wrong in fp16 far from a mean of zero.
+        options.setdefault("enableStableNorm", True)
     engine = engine_options(options.pop("engineOptions", {}), strategy.profile_dir)
     if engine:
         options["engineOptions"] = engine

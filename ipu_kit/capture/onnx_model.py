@@ -21,7 +21,7 @@ from ipu_kit.errors import ModelError, near_matches
 from ipu_kit.graph.dtypes import Unsupported, from_code
 from ipu_kit.graph.ir import Graph, Node, Scope, TensorType
 from ipu_kit.graph.lowering.compile_time import bake
-from ipu_kit.graph.onnx_import import from_onnx, initializers, read_attribute
+from ipu_kit.graph.onnx_import import from_onnx, initializers, read_attribute, unpack_bools
 from ipu_kit.strategy.name_scope import BUILDER_KEY_PREFIX
 from ipu_kit.strategy.scope_settings import validate_settings
 
@@ -79,11 +79,15 @@ def _load(source: Any) -> ModelProto:
             f"{name} has no outputs. Fix: pass an ONNX model; on a Builder, call addOutputTensor."
         )
     external = any(map(external_data_helper.uses_external_data, model.graph.initializer))
-    if model is source and not (external or model.functions):
+    # The Builder names its graphs, unless it is told otherwise.
+    built = hasattr(source, "getModelProto") or model.graph.name.startswith("BuilderGraph")
+    if model is source and not (external or built or model.functions):
         return model
     if model is source:
         model = ModelProto()
         model.CopyFrom(source)
+    if built:
+        unpack_bools(model.graph)
     try:
         model = onnx.inliner.inline_local_functions(model) if model.functions else model
     except Exception as error:  # The native inliner has no exception type of its own.

@@ -82,6 +82,18 @@ def initializers(body: GraphProto) -> Iterator[tuple[str, TensorProto | SparseTe
     yield from ((tensor.values.name, tensor) for tensor in body.sparse_initializer)
 
 
+def unpack_bools(body: GraphProto) -> None:
+    """In place, for a graph from PopART's Builder. It packs bools at the front of a field with a word for each."""
+    attributes = [attribute for node in body.node for attribute in node.attribute]
+    for tensor in (*body.initializer, *(attribute.t for attribute in attributes)):
+        if tensor.data_type == TensorProto.BOOL and tensor.int32_data:
+            tensor.raw_data = np.array(tensor.int32_data, "<i4").tobytes()[: math.prod(tensor.dims)]
+            tensor.ClearField("int32_data")
+    for attribute in attributes:
+        if attribute.HasField("g"):
+            unpack_bools(attribute.g)
+
+
 def to_array(tensor: TensorProto | SparseTensorProto) -> np.ndarray:
     if isinstance(tensor, SparseTensorProto):
         values, indices = to_array(tensor.values), to_array(tensor.indices)

@@ -70,11 +70,12 @@ PLANNED = (PRODUCTS - {"GRU", "RNN"}) | SORTS | _group("Gather Scatter ScatterEl
 # What the gradient reads. That of any other operator reads the inputs.
 # No floats. Dropout's draws its mask again from the seed. ScatterReduce's is left out, since its maximum needs them.
 GRADIENT_READS_NO_FLOATS = (VIEWS | MAYBE_VIEWS | GATHERS | SORTS | (SCATTERS - {"ScatterReduce"})) | _group("""
-    Add AveragePool Cast CumSum Dropout GlobalAveragePool IdentityLoss Mean Neg Nop ReduceMean ReduceSum Resize Scale
-    ScaledAdd ShapedDropout Sub Sum Upsample Where
+    Add Cast Dropout IdentityLoss Mean Neg Nop ReduceMean ReduceSum Resize Scale ScaledAdd ShapedDropout Sub Sum
+    Upsample Where
 """)
 GRADIENT_READS_OTHER_FACTOR = MATMULS | CONVOLUTIONS | {"Mul"}
+# That of LogSoftmax reads the input instead, which has the same size.
 GRADIENT_READS_OUTPUT = SOFTMAXES | _group("Clip Exp Expm1 LeakyRelu Relu Sigmoid Sqrt Tanh")
-GRADIENT_READS_BOTH = frozenset(RECURRENT) | _group("""
-    GlobalMaxPool Max MaxPool Min ReduceL2 ReduceLogSumExp ReduceMax ReduceMin
+GRADIENT_READS_BOTH = POOLS.union(RECURRENT) | _group("""
+    Max Min ReduceL2 ReduceLogSumExp ReduceMax ReduceMin
 """)

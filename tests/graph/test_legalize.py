@@ -19,6 +19,7 @@ WHOLE_ROW = MASK | (torch.arange(4) == 1)[:, None]
 TIED = torch.tensor(normal(2, 2, 9, 11)).round()
 KINKS = torch.tensor([[-100.0, -3, -0.5, 0, 0.5, 3, 100]])
 SLOTS = torch.tensor([[0, 0, 0, 1, 1, 2]]).expand(4, 6)
+ROW_ORDER = torch.tensor([3, 0, 2, 1])
 LABELS = (~MASK).long().argmax(1)
 
 
@@ -94,6 +95,8 @@ CASES = {
     "log of zero": (lambda x: F.nll_loss(x + (x.detach().abs() * ~MASK).log(), LABELS), ROWS),
     "scatter ties": (scattered("amax"), ROWS.round()),
     "scatter zeros": (scattered("prod"), ROWS.round()),
+    "added rows": (lambda x: x.index_add(0, ROW_ORDER % 3, x * x), ROWS),
+    "copied columns": (lambda x: x.index_copy(1, ROW_ORDER, x[:, 2:] * 3), ROWS),
     "long product": (lambda x: (x / 4 + 1).prod(), ROWS),
     "many repeats": (lambda x: x.repeat(2, 20), ROWS),
 }
@@ -102,6 +105,11 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_training_matches_torch(name):
     assert_same_step(Probed(*CASES[name]))
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if "pool" in name])
+def test_pools_match_torch_without_the_emulators_fusion(name):
+    assert_same_step(Probed(*CASES[name]), enable_floating_point_checks=True)
 
 
 def in_two_chunks(x, rnn):
@@ -147,6 +155,16 @@ def test_fp16_layer_norm_far_from_zero():
     with ik.IpuStrategy(device="emulator", enable_fp16=True).build(nn.LayerNorm(64), (x,)) as session:
         (y,) = session.run(x).values()
     np.testing.assert_allclose(y, F.layer_norm(x, [64]), atol=2e-2)
+
+
+def test_rows_are_scattered_with_one_index_each():
+    def function(x):
+        return x.index_add(0, x[:, 0].argsort(), x * x)
+
+    nodes = assert_same_step(Probed(function, ROWS))
+    assert [node.op_type for node in nodes if node.op_type in ("Expand", "ScatterReduce")] == [
+        "ScatterReduce"
+    ]
 
 
 def test_a_plain_model_keeps_the_cheap_forms():
@@ -220,9 +238,10 @@ def test_a_product_of_bytes_is_one_matmul():
     ],
 )
 def test_integers_that_a_kernel_lacks(body, dtype, function):
-    inputs = {"x": integers(dtype, 3, 7)}
-    model = make_model(body, inputs, {"one": 1, "two": [2], "rows": [2, 0]})
-    np.testing.assert_array_equal(run(model, inputs)[0], function(inputs["x"]))
+    inputs = {"signed": integers(np.int32, 3, 7)}  # torch 2.0 has no uint32
+    stored = {"one": 1, "two": [2], "rows": [2, 0], "like": dtype(0)}
+    model = make_model(f"x = CastLike(signed, like) {body}", inputs, stored)
+    np.testing.assert_array_equal(run(model, inputs)[0], function(inputs["signed"].astype(dtype)))
 
 
 def test_a_type_that_no_cast_can_mend_is_listed():

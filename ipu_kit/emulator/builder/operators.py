@@ -93,6 +93,13 @@ def _plain(keyword: str, value: Any) -> Any:
 def _attribute(name: str, kind: str, value: Any) -> onnx.AttributeProto:
     if kind == "TENSOR":
         value = numpy_helper.from_array(host_array(np.asarray(value)), name)
+        if (
+            value.data_type == onnx.TensorProto.BOOL
+        ):  # PopART packs the bytes at the front of a word for each.
+            value.int32_data.extend(
+                np.frombuffer(value.raw_data + bytes(3 * len(value.raw_data)), "<i4").tolist()
+            )
+            value.ClearField("raw_data")
     elif kind == "GRAPH":
         value = value._draft.model.graph
     else:
@@ -134,6 +141,8 @@ class Opset:
         if arguments.pop("is_value_sparse", False):
             raise popart_exception("PopART has no sparse constants.")
         attributes = self._attributes(operator, method, arguments)
+        if operator.name == "Init":
+            attributes.append(helper.make_attribute("tensor_type", 0))  # an activation
         if self._domain == spec.ONNX_DOMAIN:
             check_window(operator.name, [self._draft.types.get(name) for name in inputs], arguments)
         wanted = operator.outputs.start if count is None else convert(count, "unsigned")

@@ -7,10 +7,9 @@ import numpy as np
 from ipu_kit.emulator.engine.definition import Kernel
 from ipu_kit.emulator.engine.model import Graph, Node
 from ipu_kit.emulator.exceptions import popart_exception, poplar_exception
-from ipu_kit.spec import operator
+from ipu_kit.spec import input_types, limits, operator
 
 _NARROWER = {"int64": "int32", "uint64": "uint32", "float64": "float32"}
-_ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Pow", "MatMul", "Gemm"})
 
 # Operators, and gradients by input, that have no lowering of their own: a pattern must replace them.
 _PATTERNS = {
@@ -48,11 +47,24 @@ def check_node(graph: Graph, node: Node, kernel: Kernel) -> None:
         raise popart_exception(f"{node}: {reason}")
     if operator(node.op, node.domain) is None:
         return
-    if node.op in _ARITHMETIC and (dtype := graph.types[node.outputs[0]].dtype).itemsize == 1:
-        raise poplar_exception(f"{node}: an IPU has no arithmetic on {dtype}. Cast to a wider type first.")
+    _check_element_types(graph, node)
+    required = limits(node.op).get("needs_gradient")
+    if differentiated and required is not None and node.outputs[required] not in graph.differentiated:
+        raise popart_exception(
+            f"{node}: its backward pass reads the gradient of output {required}, which has none."
+        )
     needed = [_PATTERNS.get(node.op), *(_GRADIENT_PATTERNS.get((node.op, i)) for i in differentiated)]
     if pattern := next((each for each in needed if each in graph.options.disabled_patterns), None):
         raise popart_exception(f"{node}: PopART can lower it only with the pattern {pattern}, which is off.")
+
+
+def _check_element_types(graph: Graph, node: Node) -> None:
+    for index, name in enumerate(node.inputs if limits(node.op) else ()):
+        dtype = graph.types[name].dtype.name if name else ""
+        if name and _NARROWER.get(dtype, dtype) not in (allowed := input_types(node.op, index)):
+            raise poplar_exception(
+                f"{node}: an IPU has no arithmetic on {dtype} for its input {index}. Cast it to {' or '.join(allowed)}."
+            )
 
 
 def _check_width(role: str, name: str, dtype: np.dtype) -> None:

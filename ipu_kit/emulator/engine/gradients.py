@@ -34,6 +34,10 @@ def reached_from_loss(
         refusal = "PopART cannot differentiate it" if entry and entry["gradient"] == "error" else ""
         if refusal := refusal or kernels[node].gradient_refusal:
             raise popart_exception(f"{node} lies on the path to the loss, and {refusal}. Detach its output.")
+        if entry and node.op == "LSTM" and node.outputs[0] not in reached:
+            raise popart_exception(
+                f"{node}: PopART needs a gradient for its first output, and none arrives there."
+            )
         reached.update(node.inputs[index] for index in gradient_positions(node, kernels[node], types))
     return reached
 

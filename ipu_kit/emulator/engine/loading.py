@@ -100,6 +100,9 @@ class _Loader:
         if self._folds(node):
             self.constants[node.outputs[0]] = evaluate(node, kernel, self.constants)
         else:
+            empty = [name for name in node.reads if name in self.constants and not self.types[name].size]
+            if empty and node.op not in ("Concat", "Resize"):
+                call.refuse(f"its input '{empty[0]}' is a constant with no elements, which PopART removes")
             self.kernels[node] = kernel
             self.producers.update(dict.fromkeys(node.writes, node))
 

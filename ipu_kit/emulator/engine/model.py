@@ -106,6 +106,7 @@ class GraphOptions:
     narrow_constants: bool = True  # enableSupportedDataTypeCasting
     stochastic_rounding: bool = False
     floating_point_checks: bool = False
+    stable_norm: bool = True  # enableStableNorm
     strided_group_norm: bool = False  # groupNormStridedChannelGrouping
     prune: bool = True  # enablePrune
     disabled_patterns: frozenset[str] = frozenset()

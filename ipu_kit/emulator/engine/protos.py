@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Mapping
 
 import numpy as np
@@ -13,6 +14,7 @@ from ipu_kit.emulator.exceptions import NotEmulatedError, popart_exception
 from ipu_kit.spec import GRAPHCORE_DOMAIN, ONNX_DOMAIN
 
 _DEFAULT_OPSETS = {ONNX_DOMAIN: 10, GRAPHCORE_DOMAIN: 1}
+_SHORT_STRING = 15  # bytes that a C++ string has room for, whatever its length
 _DTYPES = {
     int(helper.np_dtype_to_tensor_dtype(np.dtype(name))): np.dtype(name)
     for name in ["bool", "float16", "float32", "float64"]
@@ -52,9 +54,28 @@ def read_opsets(opsets: Mapping[str, int]) -> dict[str, int]:
 
 def read_node(proto: onnx.NodeProto, opsets: Mapping[str, int], index: int = 0) -> Node:
     domain = proto.domain or ONNX_DOMAIN
+    if (
+        proto.op_type == "Constant"
+        and proto.attribute
+        and proto.attribute[0].t.data_type == onnx.TensorProto.BOOL
+    ):
+        proto = helper.make_node("Constant", [], proto.output, proto.name, value=_bools(proto))
     attributes = {each.name: _plain(helper.get_attribute_value(each)) for each in proto.attribute}
     inputs, outputs = tuple(proto.input), tuple(proto.output)
     return Node(proto.op_type, domain, opsets.get(domain, 1), proto.name, inputs, outputs, attributes, index)
+
+
+def _bools(node: onnx.NodeProto) -> onnx.TensorProto:
+    """PopART takes a byte for each element from the front, whichever field holds them, but first copies four."""
+    tensor = node.attribute[0].t
+    data, size = tensor.raw_data or np.array(tensor.int32_data, "<i4").tobytes(), math.prod(tensor.dims)
+    if 4 * size > max(len(data), _SHORT_STRING):
+        raise popart_exception(
+            f"PopART would read past the end of the bool Constant '{node.output[0]}'. Store it as uint8 and cast it."
+        )
+    return numpy_helper.from_array(
+        np.frombuffer(data, np.uint8, size).astype(bool).reshape(tuple(tensor.dims))
+    )
 
 
 def _plain(value: Any) -> Any:

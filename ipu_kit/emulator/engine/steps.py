@@ -66,7 +66,9 @@ class StepMaker:
             types = [each if name in self._read or name == node.outputs[0] else None for each, name in pairs]
             run = with_rounding(run, types, self._salt("rounding") if stochastic else None)
             inputs += [Context.SEEDS] if stochastic else []
-        if self.graph.options.floating_point_checks:
+        if node.op == "Pad" and any(map(self._is_mask, node.static_inputs.values())):
+            self._masks.update(node.writes)
+        elif self.graph.options.floating_point_checks:
             masks = [index for index, name in enumerate(inputs) if name in self._masks]
             self._masks.update(node.writes if masks else ())
             run = with_forward_check(run, node, masks)

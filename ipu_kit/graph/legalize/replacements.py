@@ -108,8 +108,8 @@ def _max_pool(node: Node, x: Value) -> Value:
     """The last axis goes first, so that a tie's gradient goes to the first of them in reading order."""
     kernel, strides, pads = (node.attrs[name] for name in ("kernel_shape", "strides", "pads"))
     counts = x.emitter.type(node.outputs[0]).shape[2:]
+    x = pad(x, dict(enumerate(zip(pads, pads[len(kernel) :]), 2)), -np.inf)
     for index in reversed(range(len(kernel))):
-        x = pad(x, {index + 2: (pads[index], pads[index + len(kernel)])}, -np.inf)
         x = _sliding_maximum(x, index + 2, kernel[index], strides[index], counts[index])
     return x
 

@@ -87,15 +87,19 @@ def scatter_elements(
     site: Site, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
     axis = x.axis(axis)
-    indices = wrapped(indices, x.shape[axis])
     for other, size in enumerate(indices.shape):  # torch lets the updates be larger than the indices
         updates = updates.slice(other, 0, size)
     if all(size == x.shape[other] for other, size in enumerate(indices.shape) if other != axis):
-        return scatter(x, axis, indices, updates, reduction)
-    positions = _flat_positions(x.shape, axis, indices).reshape([indices.size])
+        return scatter(x, axis, wrapped(_unexpanded(indices), x.shape[axis]), updates, reduction)
+    positions = _flat_positions(x.shape, axis, wrapped(indices, x.shape[axis])).reshape([indices.size])
     return scatter(x.reshape([x.size]), 0, positions, updates.reshape([updates.size]), reduction).reshape(
         x.shape
     )
+
+
+def _unexpanded(x: Value) -> Value:
+    node = x.producer
+    return x.named(node.inputs[0]) if node and node.op == "Expand" else x
 
 
 def scatter(x: Value, axis: int, indices: Value, updates: Value, reduction: str = "none") -> Value:
@@ -108,8 +112,12 @@ def scatter(x: Value, axis: int, indices: Value, updates: Value, reduction: str 
         count = scatter(total.full(x.shape, 1), axis, indices, total.full(updates.shape, 1), "add")
         mean = total / count
         return mean if x.is_float else (mean * count > total).where(mean - 1, mean).cast(x.dtype)
-    wide, indices, updates = x.widened(), indices.expand(updates.shape), updates.cast(x.dtype).widened()
-    if reduction == "none":
+    wide, updates = x.widened(), updates.cast(x.dtype).widened()
+    # Given a vector of indices, an IPU moves whole rows. Otherwise it looks up each element.
+    count = ((1,) * x.rank + indices.shape)[axis - x.rank]
+    by_rows = 1 < count == indices.size < updates.size and reduction in ("none", "add")
+    indices = indices.reshape([-1]) if by_rows else indices.expand(updates.shape)
+    if reduction == "none" and not by_rows:
         return wide.op("ScatterElements", indices, updates, axis=axis).cast(x.dtype)
     attrs = {"axis": axis, "axis_size": x.shape[axis], "reduction": _SCATTER_REDUCTIONS[reduction]}
     if reduction == "add":

@@ -117,9 +117,12 @@ def recurrent(
         if native:
             attrs = {"hidden_size": hidden, "linear_before_reset": linear_before_reset or None}
             inputs = (own_w, own_r, own_b, None, *states)
-            y, _, *cells = (x.flip(0) if backward else x).multi_op(site.op, 1 + len(states), *inputs, **attrs)
+            y, last, *cells = (x.flip(0) if backward else x).multi_op(
+                site.op, 1 + len(states), *inputs, **attrs
+            )
             # PopART needs a gradient for the sequence, so the last state is read from that.
-            runs.append([y.flip(0) if backward else y, y.pick(0, y.shape[0] - 1), *cells])
+            last = y.pick(0, y.shape[0] - 1) if site.training else last
+            runs.append([y.flip(0) if backward else y, last, *cells])
             continue
         input_bias, bias = pieces(own_b.squeeze(0), 0, [w.shape[1]] * 2)
         own = [next(functions) for _ in defaults]

@@ -46,7 +46,10 @@ def test_values_equal_onnxruntime(case):
         np.testing.assert_allclose(actual[name], value, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("case", DIFFERENTIABLE, ids=str)
+# PopART's gradient of LRN is not its derivative: see test_arithmetic.py.
+@pytest.mark.parametrize(
+    "case", [each for each in DIFFERENTIABLE if not str(each).startswith("LRN")], ids=str
+)
 def test_gradients_equal_finite_differences_of_onnxruntime(case):
     weights = float_inputs(case)
     model, mix = with_loss(case, weights)

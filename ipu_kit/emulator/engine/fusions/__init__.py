@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Collection
 
-from ipu_kit.emulator.engine.fusions import convolution, in_place, linear, softmax
+from ipu_kit.emulator.engine.fusions import convolution, in_place, linear, pooling, softmax
 from ipu_kit.emulator.engine.fusions.rewriter import Rewriter, Rule
 from ipu_kit.emulator.engine.model import Graph
 
@@ -15,6 +15,7 @@ _FOR_SPEED: list[Rule] = [
     linear.absorb_bias,
     convolution.absorb_batch_norm,
     convolution.pack,
+    pooling.from_comparisons,
     linear.absorb_activation,
 ]
 

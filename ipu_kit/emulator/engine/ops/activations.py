@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ipu_kit.emulator.engine.definition import Call, Kernel, Stacking, graphcore_op, onnx_op
+from ipu_kit.emulator.engine.ops.derivatives import stored, with_backward
 from ipu_kit.emulator.engine.protos import read_dtype
 from ipu_kit.emulator.engine.storage_types import storage_dtype
 
@@ -25,12 +26,7 @@ def _round_away_from_zero(x: Tensor) -> Tensor:
 
 
 _FLOAT_MAPS: dict[str, Map] = {
-    "Acos": torch.acos,
-    "Acosh": torch.acosh,
     "Asin": torch.asin,
-    "Asinh": torch.asinh,
-    "Atan": torch.atan,
-    "Atanh": torch.atanh,
     "Cos": torch.cos,
     "Cosh": torch.cosh,
     "Erf": torch.erf,
@@ -41,17 +37,26 @@ _FLOAT_MAPS: dict[str, Map] = {
     "Log": torch.log,
     "Log1p": torch.log1p,
     "NearbyInt": torch.round,
-    "Reciprocal": torch.reciprocal,
     "Round": _round_away_from_zero,
     "Sigmoid": torch.sigmoid,
     "Sin": torch.sin,
-    "Sinh": torch.sinh,
-    "Softplus": functional.softplus,
     "Softsign": functional.softsign,
     "Sqrt": torch.sqrt,
     "Swish": functional.silu,
     "Tan": torch.tan,
     "Tanh": torch.tanh,
+}
+
+# PopART builds these from other functions, and stores each step in the input's type. Each has its derivative.
+_FORMULAS: dict[str, tuple[Callable[[Tensor, Map], Tensor], Callable[[Tensor, Map], Tensor]]] = {
+    "Acos": (lambda x, s: math.pi / 2 - s(x.asin()), lambda x, s: -(1 - x * x).rsqrt()),
+    "Acosh": (lambda x, s: s(x + (s(x * x) - 1).sqrt()).log(), lambda x, s: (s(x * x) - 1).rsqrt()),
+    "Asinh": (lambda x, s: (x + s(s(x * x + 1).sqrt())).log(), lambda x, s: s(x * x + 1).rsqrt()),
+    "Atan": (lambda x, s: s(x / s(x * x + 1).sqrt()).asin(), lambda x, s: 1 / s(x * x + 1)),
+    "Atanh": (lambda x, s: s(s(1 + x) / s(1 - x)).log() / 2, lambda x, s: 1 / (1 - x * x)),
+    "Reciprocal": (lambda x, s: 1 / x, lambda x, s: -s(1 / s(x * x))),
+    "Sinh": (lambda x, s: (s(x.exp()) - s(1 / s(x.exp()))) / 2, lambda x, s: x.cosh()),
+    "Softplus": (lambda x, s: x.relu() + s(1 + (-x.abs()).exp()).log(), lambda x, s: x.sigmoid()),
 }
 
 # These take integers too, and never leave the values that their input's type can hold.
@@ -85,9 +90,25 @@ def float_map(call: Call) -> Kernel:
     return _float_mapping(call, _FLOAT_MAPS[call.node.op])
 
 
+@onnx_op(*_FORMULAS)
+def formula(call: Call) -> Kernel:
+    (value, slope), store = _FORMULAS[call.node.op], stored(call)
+    return _float_mapping(
+        call, with_backward(call, lambda x: value(x, store), lambda g, y, x: g * slope(x, store))
+    )
+
+
+def _step(x: Tensor) -> Tensor:
+    """The mask in PopART's piecewise gradients. It is a half at zero."""
+    return (1 + x.sign()) / 2
+
+
 @onnx_op(*_EXACT_MAPS)
 def exact_map(call: Call) -> Kernel:
-    return _mapping(call, _EXACT_MAPS[call.node.op], exact=True)
+    run = _EXACT_MAPS[call.node.op]
+    if call.node.op == "Relu":  # Where torch selects, PopART multiplies, so an infinite gradient gives NaN.
+        run = with_backward(call, run, lambda g, y, x: y.sign().mul_(g))
+    return _mapping(call, run, exact=True)
 
 
 @onnx_op(*_TESTS)
@@ -151,30 +172,49 @@ def clip(call: Call) -> Kernel:
     if not call.input().is_float:
         limits = np.iinfo(call.input().dtype)
         low, high = int(max(low, limits.min)), int(min(high, limits.max))
-    # Like PopART's Clip, and unlike clamp, hardtanh passes no gradient at the bounds themselves.
-    return _mapping(call, partial(functional.hardtanh, min_val=min(low, high), max_val=high))
+    run = with_backward(
+        call, lambda x: x.clamp(min(low, high), high), lambda g, y, x: g * ((y != low) & (y != high))
+    )
+    return _mapping(call, run)
+
+
+def _exponential_linear(call: Call, alpha: float, gamma: float) -> Kernel:
+    store = stored(call)
+    run = with_backward(
+        call,
+        lambda x: (x.relu() + (alpha * (store(x.exp()) - 1)).clamp(max=0)) * gamma,
+        lambda g, y, x: g * gamma * (_step(x) + alpha * store(x.exp()) * _step(-x)),
+    )
+    return _float_mapping(call, run)
 
 
 @onnx_op("Elu")
 def elu(call: Call) -> Kernel:
-    return _float_mapping(call, partial(functional.elu, alpha=call.attribute("alpha", 1.0)))
+    return _exponential_linear(call, call.attribute("alpha", 1.0), 1.0)
 
 
 @onnx_op("Selu")
 def selu(call: Call) -> Kernel:
     alpha, gamma = call.attribute("alpha", 1.6732632423543772), call.attribute("gamma", 1.0507009873554805)
-    return _float_mapping(call, lambda x: functional.elu(x, alpha) * gamma)
+    return _exponential_linear(call, alpha, gamma)
 
 
 @onnx_op("LeakyRelu")
 def leaky_relu(call: Call) -> Kernel:
-    return _float_mapping(call, partial(functional.leaky_relu, negative_slope=call.attribute("alpha", 0.01)))
+    alpha = call.attribute("alpha", 0.01)
+    run = partial(functional.leaky_relu, negative_slope=alpha)
+    return _float_mapping(call, with_backward(call, run, lambda g, y, x: torch.where(y < 0, g * alpha, g)))
 
 
 @onnx_op("HardSigmoid")
 def hard_sigmoid(call: Call) -> Kernel:
     alpha, beta = call.attribute("alpha", 0.2), call.attribute("beta", 0.5)
-    return _float_mapping(call, lambda x: functional.hardtanh(x * alpha + beta, 0.0, 1.0))
+    run = with_backward(
+        call,
+        lambda x: (x * alpha + beta).clamp(0, 1),
+        lambda g, y, x: g * alpha * _step(x + beta / alpha) * _step((1 - beta) / alpha - x),
+    )
+    return _float_mapping(call, run)
 
 
 @onnx_op("ThresholdedRelu")
@@ -187,9 +227,12 @@ def thresholded_relu(call: Call) -> Kernel:
 @onnx_op("Shrink")
 def shrink(call: Call) -> Kernel:
     bound, bias = call.attribute("lambd", 0.5), call.attribute("bias", 0.0)
-    return _float_mapping(
-        call, lambda x: torch.where(x < -bound, x + bias, torch.where(x > bound, x - bias, 0))
+    run = with_backward(
+        call,
+        lambda x: torch.where(x < -bound, x + bias, torch.where(x > bound, x - bias, 0)),
+        lambda g, y, x: g * _step(x.abs() - bound),
     )
+    return _float_mapping(call, run)
 
 
 @onnx_op("Softmax", "LogSoftmax")

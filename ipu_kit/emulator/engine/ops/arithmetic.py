@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ipu_kit.emulator.engine.definition import Call, Kernel, Stacking, graphcore_op, onnx_op
 from ipu_kit.emulator.engine.model import TensorType
+from ipu_kit.emulator.engine.ops.derivatives import stored, with_backward
 from ipu_kit.emulator.exceptions import NotEmulatedError
 
 Binary = Callable[[Tensor, Tensor], Tensor]
@@ -53,7 +54,14 @@ def multiply(call: Call) -> Kernel:
 
 @onnx_op("Div")
 def divide(call: Call) -> Kernel:
-    return _binary(call, torch.div if call.input().is_float else partial(torch.div, rounding_mode="trunc"))
+    if not call.input().is_half:
+        return _binary(
+            call, torch.div if call.input().is_float else partial(torch.div, rounding_mode="trunc")
+        )
+    store = stored(call)  # The divisor's square can leave float16's range.
+    return _binary(
+        call, with_backward(call, torch.div, lambda g, y, a, b: [g / b, -store(g * a) / store(b * b)])
+    )
 
 
 @onnx_op("Mod")
@@ -68,7 +76,13 @@ def modulo(call: Call) -> Kernel:
 @graphcore_op("Atan2")
 def atan2(call: Call) -> Kernel:
     call.float_input()
-    return _binary(call, torch.atan2)
+    store = stored(call)
+
+    def backward(gradient: Tensor, y: Tensor, a: Tensor, b: Tensor) -> list[Tensor]:
+        squares = store(a * a + b * b)
+        return [gradient * b / squares, -gradient * a / squares]
+
+    return _binary(call, with_backward(call, torch.atan2, backward))
 
 
 @onnx_op("PRelu")
@@ -101,7 +115,8 @@ def logic(call: Call) -> Kernel:
 def where(call: Call) -> Kernel:
     call.require(call.input(0).dtype == bool, f"the condition must be boolean, and is {call.input(0)}")
     call.same_dtype(call.input(1), call.input(2))
-    return Kernel(torch.where, [_result(call)], Stacking.BROADCAST, exact=True)
+    run = with_backward(call, torch.where, lambda g, y, mask, a, b: [mask, g * mask, g * ~mask])
+    return Kernel(run, [_result(call)], Stacking.BROADCAST, exact=True)
 
 
 @graphcore_op("ScaledAdd")
@@ -149,24 +164,13 @@ def all_reduce(call: Call) -> Kernel:
     return Kernel(run, inputs, Stacking.ALL)
 
 
-class _EveryTieGetsTheGradient(torch.autograd.Function):
-    """Max or Min with PopART's gradient. torch would share it out among equal inputs."""
-
-    @staticmethod
-    def forward(ctx: Any, function: Binary, *inputs: Tensor) -> Tensor:
-        result = reduce(function, inputs, inputs[0])
-        ctx.save_for_backward(result, *inputs)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        result, *inputs = ctx.saved_tensors
-        return None, *((gradients[0] * (x == result)).sum_to_size(x.shape) for x in inputs)
-
-
 @onnx_op("Max", "Min")
 def extreme_of(call: Call) -> Kernel:
+    """Every tie gets the whole gradient, which torch would share out."""
     function = torch.maximum if call.node.op == "Max" else torch.minimum
-    if call.training:
-        return _variadic(call, partial(_EveryTieGetsTheGradient.apply, function), exact=True)
-    return _variadic(call, lambda *inputs: reduce(function, inputs), exact=True)
+    run = with_backward(
+        call,
+        lambda *inputs: reduce(function, inputs, inputs[0]),
+        lambda g, y, *inputs: [g * (x == y) for x in inputs],
+    )
+    return _variadic(call, run, exact=True)

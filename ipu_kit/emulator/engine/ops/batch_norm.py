@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ipu_kit.emulator.engine.definition import Call, Kernel, Stacking, graphcore_op, onnx_op
-from ipu_kit.emulator.engine.ops.normalization import check_parameters, mixed_precision_refusal
+from ipu_kit.emulator.engine.ops.normalization import check_parameters, mixed_precision_refusal, plain_moments
 from ipu_kit.spec import GRAPHCORE_DOMAIN
 
 # Over more values than this for each channel, torch's channels-last kernel loses digits in its plain sums.
@@ -56,13 +56,13 @@ def _with_running_statistics(call: Call) -> Kernel:
 
 def _with_batch_statistics(call: Call) -> Kernel:
     x, mean_type, variance_type = call.input(0), call.input(3), call.input(4)
-    epsilon, momentum = call.attribute("epsilon", 1e-5), call.attribute("momentum", 0.9)
+    momentum = call.attribute("momentum", 0.9)
     count = x.size // max(mean_type.size, 1)
     unbiased = call.node.domain == GRAPHCORE_DOMAIN
     correction = 1 if not unbiased else count / (count - 1) if count > 1 else math.nan
 
     def run(x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor) -> tuple[Tensor, ...]:
-        y, batch_mean, batch_variance = _normalize(x, scale, bias, epsilon)
+        y, batch_mean, batch_variance = _normalize(call, x, scale, bias, correction)
         batch_variance = batch_variance * correction
         new_mean, new_variance = batch_mean.lerp(mean, momentum), batch_variance.lerp(variance, momentum)
         return y, new_mean, new_variance, batch_mean, batch_variance
@@ -71,12 +71,15 @@ def _with_batch_statistics(call: Call) -> Kernel:
     return Kernel(run, types, no_gradient=[3, 4], statistics={3: 1, 4: 2})
 
 
-def _normalize(x: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+def _normalize(
+    call: Call, x: Tensor, scale: Tensor, bias: Tensor, correction: float
+) -> tuple[Tensor, Tensor, Tensor]:
     """The result, the batch's mean and its biased variance."""
-    count = x.numel() // max(len(scale), 1)
-    if count > _MOST_FOR_PLAIN_SUMS and x.stride(1) == 1:
+    count, epsilon = x.numel() // max(len(scale), 1), call.attribute("epsilon", 1e-5)
+    is_torchs = call.options.stable_norm and correction == 1
+    if x.numel() and (not is_torchs or (count > _MOST_FOR_PLAIN_SUMS and x.stride(1) == 1)):
         image = x.movedim(1, -1)
-        y, mean, variance = _NormalizeColumns.apply(image.reshape(count, -1), scale, bias, epsilon)
+        y, mean, variance = _NormalizeColumns.apply(image.reshape(count, -1), scale, bias, call, correction)
         return y.view(image.shape).movedim(-1, 1), mean, variance
     # With a momentum of 1, torch leaves the batch's mean and unbiased variance in these.
     mean, variance = x.new_zeros(scale.shape), x.new_zeros(scale.shape)
@@ -85,16 +88,19 @@ def _normalize(x: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> tuple[
 
 
 class _NormalizeColumns(torch.autograd.Function):
-    """Batch normalization of a matrix, with torch's pairwise sums."""
+    """Batch normalization of a matrix, with torch's pairwise sums.
+
+    PopART's gradient reads the variance that was saved, so Graphcore's operator has `correction` in it.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, x: Tensor, scale: Tensor, bias: Tensor, call: Call, correction: float) -> Any:
         mean = x.mean(0)
         centred = x - mean
         squares = centred * centred
-        variance = squares.mean(0)
-        inverse = (variance + epsilon).rsqrt()
-        ctx.save_for_backward(centred, inverse, scale)
+        variance = squares.mean(0) if call.options.stable_norm else plain_moments(call, x, 0)[1][0]
+        inverse = (variance + call.attribute("epsilon", 1e-5)).rsqrt()
+        ctx.save_for_backward(centred, inverse / math.sqrt(correction), scale)
         ctx.mark_non_differentiable(mean, variance)
         return torch.addcmul(bias, centred, scale * inverse, out=squares), mean, variance
 
@@ -106,4 +112,4 @@ class _NormalizeColumns(torch.autograd.Function):
         factor = scale * inverse
         share = factor / -len(centred)
         for_x = torch.addcmul(for_bias * share, centred, for_scale * inverse * share, out=products)
-        return for_x.addcmul_(gradient, factor), for_scale, for_bias, None
+        return for_x.addcmul_(gradient, factor), for_scale, for_bias, None, None

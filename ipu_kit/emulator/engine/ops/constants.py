@@ -35,5 +35,7 @@ def shape_of(call: Call) -> Kernel:
 
 @graphcore_op("Init")
 def init(call: Call) -> Kernel:
+    call.attribute("tensor_type")
+    call.choice("init_type", [0, 1])
     code = spec.onnx_type_code(call.attribute("data_type"))
     return _giving(np.zeros(call.attribute("shape"), read_dtype(code)))

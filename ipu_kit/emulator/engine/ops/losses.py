@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Callable
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn import functional
 
 from ipu_kit.emulator.engine.definition import Call, Kernel, Stacking, graphcore_op
 from ipu_kit.emulator.engine.model import TensorType
+from ipu_kit.emulator.engine.ops.derivatives import stored
 from ipu_kit.emulator.engine.ops.indexing import index_error
 from ipu_kit.emulator.engine.protos import read_dtype
 
@@ -60,6 +62,10 @@ def negative_log_likelihood(call: Call) -> Kernel:
     logarithms = call.attribute("inputIsLogProbability", 0)
     mean, rows = _reduction(call) == "Mean", (*call.lead, labels.size)
 
+    overflows = x.is_half and labels.size > 65504
+    count = stored(call) if overflows else lambda total: total
+    is_usual = logarithms and mean and not call.lead and not overflows  # torch has one operator for this
+
     def picked(scores: Tensor, flat: Tensor, reduction: str) -> Tensor:
         matrix = scores if scores.dim() == 2 else scores.reshape(-1, classes)
         try:
@@ -70,13 +76,20 @@ def negative_log_likelihood(call: Call) -> Kernel:
     def run(scores: Tensor, targets: Tensor) -> Tensor:
         flat = targets.long().flatten()
         counted = flat.numpy() != ignored
-        if logarithms and mean and not call.lead and counted.any():  # the usual case, in one operator
+        # PopART multiplies by a one-hot matrix, and by a mask of the labels that count.
+        finite = math.isfinite(scores.detach().sum())
+        if finite and is_usual and counted.any():
             return picked(scores, flat, "mean")
         terms = picked(scores, flat, "none")
+        if not finite:
+            others = torch.arange(classes) != flat.where(torch.from_numpy(counted), -1)[:, None]
+            terms = terms + torch.where(others, scores.detach().reshape(-1, classes) * 0, 0).sum(-1)
         if not logarithms:
             terms = -floored_log(-terms, x.is_half) * torch.from_numpy(counted)
         if mean:
-            return terms.view(rows).sum(-1) / torch.from_numpy(counted).view(rows).sum(-1).clamp_min(1)
+            return terms.view(rows).sum(-1) / count(
+                torch.from_numpy(counted).view(rows).sum(-1).clamp_min(1).float()
+            )
         return reduce(terms.view(targets.shape))
 
     return Kernel(run, [result], Stacking.ALL)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ipu_kit.emulator.engine.definition import Call, Kernel, Stacking, graphcore_op, onnx_op
+from ipu_kit.emulator.engine.ops.derivatives import stored, with_backward
 
 
 def check_parameters(call: Call, roles: list[str], shape: tuple[int, ...]) -> None:
@@ -25,6 +26,27 @@ def mixed_precision_refusal(call: Call) -> str:
     )
 
 
+def plain_moments(call: Call, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """Without `enableStableNorm`: the variance is a difference of squares, from a mean in the input's type."""
+    x = x.detach()
+    mean = stored(call)(x.mean(dim, keepdim=True))
+    return mean, (x.square().mean(dim, keepdim=True) - mean * mean).clamp_min(0)
+
+
+def _unstable_group_norm(
+    call: Call, groups: int, x: Tensor, scale: Tensor, bias: Tensor
+) -> tuple[Tensor, ...]:
+    rows, per_channel = x.reshape(len(x) * groups, -1), [-1, *[1] * (x.dim() - 2)]
+    mean, variance = plain_moments(call, rows, 1)
+    inverse = (variance + call.attribute("epsilon", 1e-5)).rsqrt()
+
+    def backward(g: Tensor, y: Tensor, _: Tensor) -> Tensor:
+        return (g - g.mean(1, keepdim=True) - y * (g * y).mean(1, keepdim=True)) * inverse
+
+    whitened = with_backward(call, lambda rows: (rows - mean) * inverse, backward)(rows).view(x.shape)
+    return whitened * scale.view(per_channel) + bias.view(per_channel), mean.flatten(), inverse.flatten()
+
+
 @graphcore_op("GroupNormalization")
 def group_norm(call: Call) -> Kernel:
     x, groups, epsilon = call.float_input(), call.attribute("num_groups"), call.attribute("epsilon", 1e-5)
@@ -33,7 +55,9 @@ def group_norm(call: Call) -> Kernel:
     call.require(groups > 0 and channels % groups == 0, f"{groups} groups do not divide the channels of {x}")
     check_parameters(call, ["scale", "B"], (channels,))
 
-    def adjacent(x: Tensor, scale: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def adjacent(x: Tensor, scale: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
+        if not call.options.stable_norm:
+            return _unstable_group_norm(call, groups, x, scale, bias)
         # With three axes torch cannot choose its channels-last kernel, which is far less accurate.
         rows, scale, bias = (each.contiguous() for each in (x.reshape(len(x), channels, area), scale, bias))
         y, mean, inverse = torch.native_group_norm(rows, scale, bias, len(x), channels, area, groups, epsilon)
@@ -50,7 +74,7 @@ def group_norm(call: Call) -> Kernel:
 
     statistic = x.with_shape([x.shape[0] * groups])
     run = strided if call.options.strided_group_norm else adjacent
-    run = whole_rows if groups == 1 and x.rank == 2 else run
+    run = whole_rows if groups == 1 and x.rank == 2 and call.options.stable_norm else run
     return Kernel(run, [x, statistic, statistic], Stacking.ROWS, device_refusal=mixed_precision_refusal(call))
 
 
@@ -62,6 +86,8 @@ def instance_norm(call: Call) -> Kernel:
     check_parameters(call, ["scale", "B"], (channels,))
 
     def run(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+        if not call.options.stable_norm:
+            return _unstable_group_norm(call, channels, x, scale, bias)[0]
         return torch.group_norm(x.unsqueeze(-1).flatten(2).contiguous(), channels, scale, bias, epsilon).view(
             x.shape
         )
@@ -93,8 +119,11 @@ def local_response_norm(call: Call) -> Kernel:
     )
     pads = [0, 0] * (x.rank - 2) + [(size - 1) // 2, size // 2]
 
-    def run(x: Tensor) -> Tensor:
-        sums = functional.pad(x.square(), pads).unfold(1, size, 1).sum(-1)
-        return x * (bias + alpha / size * sums) ** -beta
+    def base(x: Tensor) -> Tensor:
+        return bias + alpha / size * functional.pad(x.square(), pads).unfold(1, size, 1).sum(-1)
 
-    return Kernel(run, [x], Stacking.ROWS)
+    def backward(gradient: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        """PopART leaves out what an element does to its neighbours, and the division by `size`."""
+        return gradient * (base(x) - 2 * alpha * beta * x * x) * base(x) ** (-beta - 1)
+
+    return Kernel(with_backward(call, lambda x: x * base(x) ** -beta, backward), [x], Stacking.ROWS)

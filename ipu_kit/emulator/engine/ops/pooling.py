@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Callable
 
 import torch
@@ -11,9 +13,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from ipu_kit.emulator.engine.definition import Call, Kernel, Stacking, onnx_op
+from ipu_kit.emulator.engine.ops.derivatives import with_backward
 from ipu_kit.emulator.engine.ops.windows import Window, read_window, spatial_rank
 
-_MAX_POOLS = {1: functional.max_pool1d, 2: functional.max_pool2d, 3: functional.max_pool3d}
+MAX_POOLS = {1: functional.max_pool1d, 2: functional.max_pool2d, 3: functional.max_pool3d}
 _AVERAGE_POOLS = {1: functional.avg_pool1d, 2: functional.avg_pool2d, 3: functional.avg_pool3d}
 
 
@@ -31,10 +34,26 @@ def max_pool(call: Call) -> Kernel:
     window = read_window(call, call.attribute("kernel_shape"))
     call.choice("storage_order", [0], 0)
     call.require(set(window.dilations) == {1}, f"PopART takes no dilations other than 1: {window.dilations}")
-    pool, kernel, strides, pads = _MAX_POOLS[len(window.kernel)], window.kernel, window.strides, window.pads
-    if _torch_can_pad(window):
-        return _pooling(call, window, lambda x: pool(x, kernel, strides, window.before), exact=True)
-    return _pooling(call, window, lambda x: pool(functional.pad(x, pads, value=-math.inf), kernel, strides))
+    pool, kernel, strides, pads = MAX_POOLS[len(window.kernel)], window.kernel, window.strides, window.pads
+    own_padding = _torch_can_pad(window)
+
+    def run(x: Tensor) -> Tensor:
+        if own_padding:
+            return pool(x, kernel, strides, window.before)
+        return pool(functional.pad(x, pads, value=-math.inf), kernel, strides)
+
+    return _pooling(call, window, with_backward(call, run, partial(_to_every_tie, window)), exact=True)
+
+
+def _to_every_tie(window: Window, gradient: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    """torch gives a window's gradient to the first of its largest elements, and PopART to each."""
+    padded = functional.pad(x, window.pads, value=math.nan)
+    total = torch.zeros_like(padded)
+    for starts in itertools.product(*map(range, window.kernel)):
+        spans = zip(starts, window.output, window.strides)
+        taps = (..., *(slice(start, start + (count - 1) * step + 1, step) for start, count, step in spans))
+        total[taps] += gradient * (padded[taps] == y)
+    return functional.pad(total, [-pad for pad in window.pads])
 
 
 @onnx_op("AveragePool")

@@ -8,6 +8,7 @@ from typing import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ipu_kit.emulator.engine.definition import Call, Kernel, Stacking, graphcore_op, onnx_op
 from ipu_kit.emulator.engine.half import round_to_half_
@@ -139,6 +140,9 @@ def cumulative_sum(call: Call) -> Kernel:
         if exclusive:
             x = torch.cat([torch.zeros_like(x.narrow(dim, 0, 1)), x.narrow(dim, 0, x.shape[dim] - 1)], dim)
         sums = x.cumsum(dim, dtype=x.dtype)
+        if x.is_floating_point():  # As a product with a triangle, it multiplies the later elements by 0.
+            zeros = (x.detach() * 0).flip(dim).cumsum(dim).flip(dim)
+            sums = sums + functional.pad(zeros.narrow(dim, 1, x.shape[dim] - 1), [0, 0] * (-dim - 1) + [0, 1])
         return sums.flip(dim) if backwards else sums
 
     return Kernel(run, [x], Stacking.FIRST)
