@@ -15,7 +15,7 @@ from ipu_kit.errors import ConfigError
 from ipu_kit.job.folder import RunFolder
 from ipu_kit.job.schema import Job
 
-_RESULT_SUFFIXES = (".npz", ".html")  # of what `infer` and `plan` may have left in a model's folder
+_RESULT_SUFFIXES = (".npz", ".html", ".jsonl")  # of what earlier commands may have left in a model's folder
 
 
 def refuse_overwriting(

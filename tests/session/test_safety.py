@@ -50,3 +50,24 @@ def test_a_mask_may_be_infinite():
     model.register_buffer("mask", torch.tensor([0, -math.inf]))
     with emulated().build(model, (torch.ones(1, 2),)) as session:
         assert session.state_dict()["mask"].tolist() == [0, -math.inf]
+
+
+@pytest.mark.parametrize("accumulation", [1, 3])
+def test_automatic_loss_scaling_keeps_its_place_in_the_period(tmp_path, accumulation):
+    strategy = emulated(
+        micro_batch_size=2,
+        accumulation_factor=accumulation,
+        enable_fp16=True,
+        loss_scaling="auto",
+        popart_options={"automaticLossScalingSettings.updatePeriod": 3},
+    )
+    factors = []
+    for step in range(7):
+        with strategy.build(mlp(), rows(2), loss="cross_entropy", optimizer=ik.Optimizer("sgd")) as session:
+            if step:
+                session.load(tmp_path)
+            session.detach()
+            session.run(*rows(2 * accumulation))
+            session.save(tmp_path)
+        factors.append(read_checkpoint(tmp_path).meta["device_state"]["loss_scale_factor"])
+    assert factors == [2, 2, 2, 4, 4, 4, 8]

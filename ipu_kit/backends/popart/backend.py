@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 import tempfile
 import weakref
@@ -29,6 +30,8 @@ from ipu_kit.strategy.session_options import requested_values
 
 _LOSS_SCALE_FACTOR = "lossScaleUpdateFactor"
 _SYNTHETIC = "With synthetic data nothing comes back from the device"
+# With an updatePeriod, these variables hold the place in it: the last micro-batch, and the last update.
+_PERIOD_COUNTER = re.compile(r"\d+ \(ai\.graphcore\.(Histogram|LossScaleUpdate):1\)_counter")
 
 
 def _expected_variables(prepared: Prepared) -> dict[str, TensorType]:
@@ -70,6 +73,13 @@ class PopartBackend:
             if not consumers[port.tensor] and port.tensor not in self._anchors
         ]
         self._scales_itself = _LOSS_SCALE_FACTOR in self._variables
+        names = self._session.getTensorIds() if self._scales_itself and self._session is not None else ()
+        self._period_counters = {  # each with its counts in one update
+            counter[0]: step.accumulation_factor if counter[1] == "Histogram" else 1
+            for counter in filter(None, map(_PERIOD_COUNTER.fullmatch, sorted(names)))
+        }
+        counter_type = TensorType(np.dtype("int32"), ())
+        self._variables = {**self._variables, **dict.fromkeys(self._period_counters, counter_type)}
 
         self._is_random = is_random(prepared)
         self._first_replica = prepared.step.replicas * launch.rank
@@ -158,9 +168,14 @@ class PopartBackend:
         state = self._read_random_state()
         if self._scales_itself:
             state["loss_scale_factor"] = float(self.read([_LOSS_SCALE_FACTOR])[_LOSS_SCALE_FACTOR])
+        for name, per_update in list(self._period_counters.items())[:1]:
+            state["loss_scale_updates"] = (int(self.read([name])[name]) + 1) // per_update
         return state
 
     def set_hidden_state(self, state: Mapping[str, Any]) -> None:
+        if self._period_counters:
+            done = state.get("loss_scale_updates", 0)
+            self.write({name: np.array(done * count - 1) for name, count in self._period_counters.items()})
         if self._scales_itself and "loss_scale_factor" in state:
             self.write({_LOSS_SCALE_FACTOR: np.array(state["loss_scale_factor"])})
         if "seed" in state:

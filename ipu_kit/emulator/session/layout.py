@@ -58,6 +58,9 @@ class Layout:
         shared = list(updater.shared_state)
         if self._options.automaticLossScalingSettings.enabled:
             shared.append(StateTensor(loss_scaling.FACTOR, np.ones((), np.float32)))
+            if self._options.automaticLossScalingSettings.updatePeriod > 1:
+                counters = loss_scaling.HISTOGRAM_COUNTER, loss_scaling.UPDATE_COUNTER
+                shared += [StateTensor(name, np.array(-1, np.int32)) for name in counters]
         variables = {each.name: self._state(each, "state", "") for each in shared}
         for name, state in updater.state.items():
             variables.update(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Mapping
+
 import numpy as np
 import torch
 
@@ -13,6 +15,10 @@ from ipu_kit.emulator.session.option_rules import refuse_first
 from ipu_kit.emulator.settings import SessionOptions
 
 FACTOR = "lossScaleUpdateFactor"
+# With an updatePeriod, each Histogram counts micro-batches and the update counts updates, from -1 and modulo
+# the period. PopART's names begin with the operator's number.
+HISTOGRAM_COUNTER = "1 (ai.graphcore.Histogram:1)_counter"
+UPDATE_COUNTER = "2 (ai.graphcore.LossScaleUpdate:1)_counter"
 COUNTS = "Accum___autoLossScaleStats"
 
 _LARGEST_HALF = 65504
@@ -82,11 +88,18 @@ class LossScaler:
         if not 0 <= self._threshold <= 1:
             raise popart_exception("thresholdUpperCountProportion must lie between 0 and 1.")
         self.counts = torch.zeros(2, dtype=torch.int64, device="cpu")  # below the edge, and in all
-        self.updates = 0
+        self._accumulation = options.accumulationFactor if options.enableGradientAccumulation else 1
+        self.counting = self._adjusting = True
 
-    @property
-    def counting(self) -> bool:
-        return self.updates % self._period == 0
+    def start_update(self, variables: Mapping[str, torch.Tensor]) -> None:
+        if self._period > 1:
+            histogram, update, length = (
+                variables[HISTOGRAM_COUNTER],
+                variables[UPDATE_COUNTER],
+                self._accumulation,
+            )
+            self.counting = int(histogram.add_(length).remainder_(length * self._period)) < length
+            self._adjusting = int(update.add_(1).remainder_(self._period)) == 0
 
     def observe(self, name: str, gradient: torch.Tensor) -> None:
         if self.counting:
@@ -94,8 +107,7 @@ class LossScaler:
             self.counts[1] += gradient.numel()
 
     def finish_update(self, factor: torch.Tensor) -> None:
-        if self.counting:
+        if self._adjusting:
             below, total = self.counts.tolist()
             factor.mul_(0.5 if total - below > self._threshold * total else 2)
             self.counts.zero_()
-        self.updates += 1

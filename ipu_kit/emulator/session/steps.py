@@ -56,8 +56,6 @@ class StepRunner:
         self._variables.forget()
         if self._updater is not None:
             self._updater.bind([])
-        if self._scaler is not None:
-            self._scaler.updates = 0
 
     def run(self, io: IStepIO) -> None:
         self._variables.require_uploaded()
@@ -77,6 +75,7 @@ class StepRunner:
     def _train(self, updater: Updater, inputs: Arrays, outputs: Arrays, first: int) -> None:
         scaler, loss_scale, count = self._scaler, updater.loss_scale, updater.reduction.micro_batches
         if scaler is not None:
+            scaler.start_update(self._variables.memory[0])
             factor = self._variables.memory[0][loss_scaling.FACTOR]
             loss_scale *= float(factor)
         gradients = self._compute(inputs, outputs, first, count, loss_scale)
