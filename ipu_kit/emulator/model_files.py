@@ -102,22 +102,30 @@ def extent_of(tensor: onnx.TensorProto) -> Extent | None:
     return extent
 
 
-def inline_external_data(model: onnx.ModelProto) -> dict[str, Extent]:
-    """Bring external initializers into `model`, and return where they were."""
-    extents = {}
+def external_extents(model: onnx.ModelProto) -> dict[str, Extent]:
+    return {tensor.name: extent for tensor in model.graph.initializer if (extent := extent_of(tensor))}
+
+
+def value_of(tensor: onnx.TensorProto) -> np.ndarray:
+    """External data goes straight into the array, since a protobuf would hold a second copy."""
+    extent = extent_of(tensor)
+    if extent is None:
+        return numpy_helper.to_array(tensor)
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    return _read_extent(tensor.name, extent).view(dtype).reshape(tuple(tensor.dims))
+
+
+def inline_external_data(model: onnx.ModelProto) -> None:
     for tensor in model.graph.initializer:
-        extent = extent_of(tensor)
-        if extent is None:
-            continue
-        with open(extent.path, "rb") as file:
-            file.seek(extent.offset)
-            data = file.read(extent.length)
-        if len(data) != extent.length:
-            raise popart_exception(f"'{extent.path}' ends before the data of '{tensor.name}' does.")
-        drop_data(tensor)
-        tensor.raw_data = data
-        extents[tensor.name] = extent
-    return extents
+        if extent := extent_of(tensor):
+            drop_data(tensor)
+            tensor.raw_data = _read_extent(tensor.name, extent).tobytes()
+
+
+def _read_extent(name: str, extent: Extent) -> np.ndarray:
+    if extent.offset + extent.length > os.path.getsize(extent.path):
+        raise popart_exception(f"'{extent.path}' ends before the data of '{name}' does.")
+    return np.fromfile(extent.path, np.uint8, extent.length, offset=extent.offset)
 
 
 def drop_data(tensor: onnx.TensorProto) -> None:

@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 
 from ipu_kit.emulator.engine.model import Node, TensorType
 from ipu_kit.emulator.exceptions import NotEmulatedError, popart_exception
+from ipu_kit.emulator.model_files import value_of
 from ipu_kit.spec import GRAPHCORE_DOMAIN, ONNX_DOMAIN
 
 _DEFAULT_OPSETS = {ONNX_DOMAIN: 10, GRAPHCORE_DOMAIN: 1}
@@ -33,7 +34,7 @@ def read_dtype(code: int) -> np.dtype:
 
 def read_tensor(proto: onnx.TensorProto) -> np.ndarray:
     read_dtype(proto.data_type)
-    return numpy_helper.to_array(proto)
+    return value_of(proto)
 
 
 def read_input_type(proto: onnx.ValueInfoProto) -> TensorType:

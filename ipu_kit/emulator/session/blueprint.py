@@ -87,14 +87,14 @@ class Blueprint:
             raise popart_exception("A pipeline cannot have an EveryN anchor.")
 
     def _read(self, source: str | bytes) -> onnx.ModelProto:
-        """Note how the model stores its tensors, and bring them all inside it."""
+        """Note how the model stores its tensors."""
         model = model_files.parse_model(source)
         self.model_inputs = {value.name for value in model.graph.input}
         self.initializers = {tensor.name for tensor in model.graph.initializer}
         self.raw_initializers = {each.name for each in model.graph.initializer if each.HasField("raw_data")}
         modes = model_files.tensor_settings(model, "__replicated_stream_mode")
         self.broadcast = {name for name, mode in modes.items() if mode == int(ReplicatedStreamMode.Broadcast)}
-        self.external = model_files.inline_external_data(model)
+        self.external = model_files.external_extents(model)
         return model_files.unpack_halves(model)
 
     def _load(
@@ -161,6 +161,7 @@ class Blueprint:
         for tensor in model.graph.initializer:
             if tensor.name in self.variables.by_name:
                 model_files.drop_data(tensor)
+        model_files.inline_external_data(model)
         return model.SerializeToString()
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from ipu_kit.emulator import model_files
 from ipu_kit.emulator.engine import Graph, TensorType
 from ipu_kit.emulator.enums import CommGroupType, VariableRetrievalMode
 from ipu_kit.emulator.exceptions import NotEmulatedError
+from ipu_kit.emulator.model_files import value_of
 from ipu_kit.emulator.replica_groups import VariableSettings
 from ipu_kit.emulator.session import loss_scaling
 from ipu_kit.emulator.session.option_rules import local_replicas
@@ -51,6 +52,9 @@ class Layout:
         }
         for name in graph.statistics:
             weights[name].drifts = True
+        if not graph.training:
+            for name in weights.keys() - {*graph.updated, *graph.statistics, *graph.anchors}:
+                weights[name].read_only = len(weights[name].returning_replicas) == 1
         return weights
 
     def optimizer_variables(self, updater: Updater, sliced: dict[str, Slices]) -> dict[str, Variable]:
@@ -76,7 +80,7 @@ class Layout:
             variables.update(parts_of(name, whole, sliced[whole.owner]))
         for tensor in self._model.graph.initializer:
             if tensor.name in variables:
-                variable, value = variables[tensor.name], numpy_helper.to_array(tensor)
+                variable, value = variables[tensor.name], value_of(tensor)
                 if (value.dtype, value.shape) != (variable.type.dtype, variable.host_shape):
                     raise NotEmulatedError(f"Optimizer state of an unexpected type, as '{tensor.name}' is,")
                 variable.value = value

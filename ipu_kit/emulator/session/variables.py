@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ipu_kit.emulator.engine import TensorType, to_numpy, to_torch
+from ipu_kit.emulator.engine.storage_types import borrow
 from ipu_kit.emulator.exceptions import NotEmulatedError, popart_exception, popart_runtime_error
 from ipu_kit.emulator.tensor_info import host_array
 
@@ -26,6 +27,8 @@ class Variable:
     every_replica_returns: bool = False
     streamed: bool = True
     downloaded: np.ndarray | None = None
+    read_only: bool = False  # on the device. All three copies may then be one array, as large models need.
+    uploaded: np.ndarray | None = None
     # The tensor that the optimizer works on, if the host sees only slices of it: name, variable and index.
     part_of: tuple[str, Variable, tuple] | None = None
 
@@ -57,7 +60,7 @@ class Variables:
     def forget(self) -> None:
         self.memory = []
         for variable in self.by_name.values():
-            variable.downloaded = None
+            variable.downloaded = variable.uploaded = None
 
     def require_uploaded(self) -> None:
         if not self.memory and self.by_name:
@@ -82,7 +85,10 @@ class Variables:
         for name, variable in self.by_name.items():
             if variable.streamed and variable.role != "accumulator":
                 variable.downloaded = None  # Never two copies at once.
-                variable.downloaded = self._fetch(name, variable.returning_replicas)
+                if variable.uploaded is None:
+                    variable.downloaded = self._fetch(name, variable.returning_replicas)
+                else:
+                    variable.downloaded = variable.uploaded[None]
                 if not self._separate_download and not variable.every_replica_returns:
                     variable.value = variable.downloaded.reshape(variable.host_shape)
 
@@ -124,6 +130,13 @@ class Variables:
 
 def _upload(name: str, variable: Variable, memory: list[dict[str, torch.Tensor]]) -> None:
     """Tensors that exist are written in place, as the optimizer holds on to them."""
+    if variable.read_only:
+        variable.uploaded = variable.value
+        with torch.inference_mode(False):
+            tensor = borrow(variable.value)
+        for tensors in memory:
+            tensors[name] = tensor
+        return
     if variable.part_of is not None and name not in memory[0]:
         whole_name, whole, window = variable.part_of
         if whole_name not in memory[0]:
