@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ipu_kit.capture.bundle import Bundle, fit_to_example
 from ipu_kit.capture.example import Example, first_axes, read_example
 from ipu_kit.capture.onnx_model import capture_onnx
+from ipu_kit.capture.poptorch_dispatch import dispatch_problems
 from ipu_kit.capture.tensors import to_numpy
 from ipu_kit.capture.torch_module import capture_module
 from ipu_kit.errors import ConfigError, ModelError, Problem, near_matches
@@ -95,6 +96,10 @@ def capture(strategy: IpuStrategy, request: Request) -> Captured:
         observed=request.observed_scopes,
         keep_modes=request.keep_modes,
     )
+    if strategy.runtime == "poptorch":
+        graph.problems += dispatch_problems(
+            request.module, example, request.loss, training=request.training, keep_modes=request.keep_modes
+        )
     return Captured(request, graph, example, bound)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,14 @@ def popart_ops() -> dict[str, Any]:
 def paddle_options() -> dict[str, Any]:
     """Paddle's names for PopART's session options."""
     return _table("paddle-options")
+
+
+def poptorch_has(aten_op: str) -> bool:
+    """Whether PopTorch compiles this ATen operator as it is. An in-place one counts as its plain form."""
+    table = _table("poptorch-ops")
+    known = (*table["handlers"], *table["implemented_in_dispatcher"], *table["renamed"])
+    plain = re.sub(r"^__i(\w+__)$", r"__\1", aten_op) if aten_op.endswith("__") else aten_op.rstrip("_")
+    return aten_op in known or plain in known
 
 
 def operator(op: str, domain: str = "") -> dict[str, Any] | None:

@@ -14,6 +14,7 @@ from ipu_kit.backends.poptorch.scopes import Follower
 from ipu_kit.capture.tensors import map_tensors
 from ipu_kit.capture.trace.call import Call, name_of
 from ipu_kit.capture.trace.interceptor import without_torch_function
+from ipu_kit.capture.trace.writes import writes_first_argument
 
 _MATMULS = ("__matmul__", "__rmatmul__", "matmul", "mm")
 # Their results come from an operator whose planner reads available_memory_proportion.
@@ -21,6 +22,8 @@ _PLANNED = frozenset(
     {*_MATMULS, "addmm", "baddbmm", "bmm", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d",
      "conv_transpose3d", "einsum", "embedding", "gather", "index_select", "linear", "scatter", "scatter_add"}
 )  # fmt: skip
+# PopTorch sends most new tensors to the IPU, but not these, which a model may go on to write to.
+_CPU_FACTORIES = ("empty_strided", "eye")
 # Where each takes its probability of dropping: by position, and by keyword.
 _DROPOUTS = {
     **dict.fromkeys(("dropout", "dropout1d", "dropout2d", "dropout3d"), (1, "p")),
@@ -33,22 +36,32 @@ class Calls(TorchFunctionMode):
     """`weights` maps the id of each of the user's tensors to the one that PopTorch has in its place."""
 
     def __init__(
-        self, poptorch: ModuleType, follower: Follower, weights: Mapping[int, Tensor], *, dropout: bool
+        self,
+        poptorch: ModuleType,
+        follower: Follower,
+        weights: Mapping[int, Tensor],
+        *,
+        dropout: bool,
+        device: torch.device,
     ) -> None:
         super().__init__()
         self._poptorch, self._follower, self._dropout = poptorch, follower, dropout
+        self._device = device
         # A loss may hold a parameter itself, and not the module in which it has been replaced.
         self._weights = {**weights, **{id(tensor): tensor for tensor in weights.values()}}
         self._from_weights = dict(self._weights)  # and what is computed from them alone
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = Call(func, name_of(func), *map_tensors(self._operand, (tuple(args), kwargs or {})))
+        call = self._on_device(call)
         if call.name == "multi_head_attention_forward":
             with self:
                 return without_torch_function(func)(*call.args, **call.kwargs)
         if call.name in _DROPOUTS and not self._dropout:
             call = _without_dropout(call)
         result = self._serialized(call) if self._serializes(call) else self._planned(call.name, call.run())
+        if call.name in _CPU_FACTORIES and "device" not in call.kwargs:
+            result = result.to(self._device)
         if isinstance(result, Tensor) and call.operands and all(map(self._is_weight, call.operands)):
             self._from_weights[id(result)] = result
         return result
@@ -61,6 +74,17 @@ class Calls(TorchFunctionMode):
             weight = weight.to(self._follower.dtype)
             self._from_weights[id(weight)] = weight
         return weight
+
+    def _on_device(self, call: Call) -> Call:
+        """PopTorch refuses an operator that mixes its tensors with the CPU's, such as a loss's class weights."""
+        devices = {tensor.device.type for tensor in call.operands}
+        if self._device.type not in devices or len(devices) == 1:
+            return call
+        # A write to a copy would be lost in silence, so there PopTorch's error stands.
+        writes = call.name == "__setitem__" or writes_first_argument(call.name)
+        target = call.args[0] if writes and call.args else call.kwargs.get("out")
+        moved = map_tensors(lambda x: x if x is target else x.to(self._device), (call.args, call.kwargs))
+        return call.with_arguments(*moved)
 
     def _is_weight(self, tensor: Tensor) -> bool:
         return id(tensor) in self._from_weights

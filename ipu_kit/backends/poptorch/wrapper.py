@@ -132,7 +132,8 @@ class Forward:
             slot.stand_in = tensors[slot.name]
         weights = {id(slot.original): slot.stand_in for slot in self._state.slots}
         follower = Follower(self._poptorch, self._model, self.script)
-        calls = Calls(self._poptorch, follower, weights, dropout=_is_random(self._graph))
+        device = next(iter([*inputs, *tensors.values()])).device
+        calls = Calls(self._poptorch, follower, weights, dropout=_is_random(self._graph), device=device)
         with self._state.swapped(self._graph.training), follower.installed():
             with calls:
                 outputs = self._outputs(
