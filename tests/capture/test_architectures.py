@@ -24,4 +24,4 @@ PRETRAINED = {
 def test_pretrained_model_matches_eager(name):
     loader, cuts = PRETRAINED[name]
     load = getattr(pytest.importorskip("transformers"), loader).from_pretrained
-    zoo.Case(lambda: load(name), lambda rows: zoo.tokens(rows, vocabulary=20000), cuts).check()
+    zoo.Case(lambda: load(name), lambda rows: zoo.tokens(rows, vocabulary=20000), cuts).check(in_fp64=True)

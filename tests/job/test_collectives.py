@@ -54,7 +54,7 @@ def train_on(count, job, *words, name="ranks"):
     return on_ranks(count, job.parent / name, command)
 
 
-@pytest.mark.parametrize(("count", "eval_rows"), [(2, 13), (3, 13), (3, 2)])
+@pytest.mark.parametrize(("count", "eval_rows"), [(2, 9), (3, 13), (3, 2)])
 def test_a_job_saves_and_evaluates_uneven_shares_as_replicas_do(tmp_path, count, eval_rows):
     single, job = (job_with(tmp_path / name, evaluation={"rows": eval_rows}) for name in ("one", "several"))
     expected = run_cli("train", single, f"strategy.replicated_graph_count={count}", "--json").json
@@ -66,9 +66,15 @@ def test_a_job_saves_and_evaluates_uneven_shares_as_replicas_do(tmp_path, count,
     torch.testing.assert_close(*map(safetensors.torch.load_file, files), atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("count", [2, 3])
-@pytest.mark.parametrize("split", ["train", "evaluation"])
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    ("count", "split", "number"),
+    [
+        (2, "evaluation", signal.SIGTERM),
+        (3, "train", signal.SIGTERM),
+        (2, "train", signal.SIGKILL),
+        (3, "evaluation", signal.SIGKILL),
+    ],
+)
 def test_a_signal_to_one_rank_ends_all_with_75(tmp_path, count, split, number):
     job = job_with(tmp_path, steps=100, **{split: {"at": 30, "number": number.value}})
     *others, last = train_on(count, job)

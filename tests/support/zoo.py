@@ -20,7 +20,8 @@ class Case:
     inputs: Callable  # rows -> a tuple or a dict of fresh random tensors
     cuts: dict = field(default_factory=dict)  # scope: IPU
 
-    def check(self):
+    def check(self, in_fp64=False):
+        """`in_fp64` is for models in which eager fp32 is itself 1e-4 from exact, differently on each processor."""
         torch.manual_seed(0)
         model = without_dropout(self.build())
         options = {"micro_batch_size": 2, "accumulation_factor": ACCUMULATION}
@@ -28,6 +29,7 @@ class Case:
             options.update(
                 enable_pipelining=True, scopes={scope: {"ipu": ipu} for scope, ipu in self.cuts.items()}
             )
+        options["in_fp64"] = in_fp64
         # The example is unlike the data, so that a value frozen at capture shows.
         example = _map(_bland, self.inputs(2))
         assert_same_outputs(model, example, self.inputs(2 * ACCUMULATION), **options)
@@ -69,18 +71,40 @@ def without_dropout(model):
     return model
 
 
-def assert_same_outputs(model, example, inputs, **options):
+def assert_near_exact(actual, eager, exact, atol, **options):
+    """Within the larger of `atol` and twice eager's own error."""
+    error = (
+        float((eager.double() - exact).abs().max()) if eager is not exact and exact.is_floating_point() else 0
+    )
+    torch.testing.assert_close(
+        actual, exact, atol=max(atol, 2 * error), check_dtype=eager is exact, **options
+    )
+
+
+def _doubled(inputs):
+    return _map(lambda x: x.double() if x.is_floating_point() else x, inputs)
+
+
+def _eager_outputs(reference, inputs, actual, options):
+    batches = [named_outputs(_call(reference, batch)) for batch in _micro_batches(inputs, options)]
+    assert list(actual) == list(batches[0])
+    joined = {}
+    for name, output in actual.items():
+        parts = torch.stack([batch[name].detach() for batch in batches])
+        joined[name] = (
+            parts if output.dim() == parts.dim() else torch.cat(list(parts)) if batches[1:] else parts[0]
+        )
+    return joined
+
+
+def assert_same_outputs(model, example, inputs, in_fp64=False, **options):
     with emulated(**options).build(model, example) as session:
         actual = _call(session.run, inputs)
     reference = copy.deepcopy(model).eval()
-    batches = [named_outputs(_call(reference, batch)) for batch in _micro_batches(inputs, options)]
-    assert list(actual) == list(batches[0])
+    eager = _eager_outputs(reference, inputs, actual, options)
+    exact = _eager_outputs(reference.double(), _doubled(inputs), actual, options) if in_fp64 else eager
     for name, output in actual.items():
-        parts = torch.stack([batch[name].detach() for batch in batches])
-        expected = (
-            parts if output.dim() == parts.dim() else torch.cat(list(parts)) if batches[1:] else parts[0]
-        )
-        torch.testing.assert_close(output, expected, atol=1e-4, rtol=1e-5, msg=_named(name))
+        assert_near_exact(output, eager[name], exact[name], atol=1e-4, rtol=1e-5, msg=_named(name))
 
 
 def _named(name):
@@ -96,14 +120,20 @@ def spread_loss(output, target):
     )
 
 
-def assert_same_gradients(model, example, inputs, loss=spread_loss, **options):
-    """One update's gradients, within 1e-4 of each one's largest element, and the buffers after it."""
-    reference = copy.deepcopy(model)
+def _with_gradients(reference, inputs, loss, options):
     if not reference.training:
         reference.train()
     batches = _micro_batches(inputs, options)
     for batch in batches:
         (loss(_call(reference, batch), torch.ones(1)) / len(batches)).backward()
+    return reference
+
+
+def assert_same_gradients(model, example, inputs, loss=spread_loss, in_fp64=False, **options):
+    """One update's gradients, within 1e-4 of each one's largest element, and the buffers after it."""
+    exact = reference = _with_gradients(copy.deepcopy(model), inputs, loss, options)
+    if in_fp64:
+        exact = _with_gradients(copy.deepcopy(model).double(), _doubled(inputs), loss, options)
 
     # The momentum buffer after one step is the gradient, without the rounding of a weight update.
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.0, momentum=0.5)
@@ -116,12 +146,15 @@ def assert_same_gradients(model, example, inputs, loss=spread_loss, **options):
         session.sync()
 
     largest = max(float(p.grad.abs().max()) for p in reference.parameters() if p.grad is not None)
-    for (name, parameter), twin in zip(model.named_parameters(), reference.parameters()):
+    for (name, parameter), twin, double in zip(
+        model.named_parameters(), reference.parameters(), exact.parameters()
+    ):
         actual, expected = optimizer.state.get(parameter, {}).get("momentum_buffer"), twin.grad
         actual, expected = (torch.zeros_like(twin) if x is None else x for x in (actual, expected))
         # A gradient that is zero in theory, such as a key bias's, is rounding noise on both sides.
         tolerance = 1e-4 * max(float(expected.abs().max()), 1e-2 * largest)
-        torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0, msg=_named(name))
+        truth = expected if double.grad is None else double.grad
+        assert_near_exact(actual, expected, truth, atol=tolerance, rtol=0, msg=_named(name))
     torch.testing.assert_close(model.state_dict(), reference.state_dict(), atol=1e-5, rtol=1e-4)
 
 
