@@ -200,7 +200,7 @@ def fit_to_example(graph: Graph, example: Example | None, micro_batch_size: int 
     unknown = {port.tensor for port in missing}
     unknown.update(name for node in replace(graph, inputs=missing).data_nodes() for name in node.outputs)
     outputs = [port for port in graph.outputs if port.tensor not in unknown]
-    if graph.training or not outputs:
+    if graph.training or all(port.is_internal for port in outputs):
         raise ModelError(f"The bundle also needs the input {', '.join(port.name for port in missing)}.")
     inputs = [port for port in graph.inputs if port.name in given]
     return prune(

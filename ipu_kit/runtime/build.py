@@ -11,6 +11,7 @@ from ipu_kit.backends.base import open_backend
 from ipu_kit.backends.poptorch import options as poptorch_options
 from ipu_kit.backends.preflight import preflight_problems
 from ipu_kit.errors import ConfigError, IpuKitError, Problem, raise_problems
+from ipu_kit.graph.ir import WRITTEN_PORT
 from ipu_kit.host.launch import Launch, current_launch
 from ipu_kit.prepare.advice import make_plan, memory_problems
 from ipu_kit.prepare.frontend import Lowered, capture, lower, value_problems
@@ -71,10 +72,10 @@ def to_poptorch(strategy: IpuStrategy, *, training: bool) -> Any:
 def prepare_all_outputs(strategy: IpuStrategy, lowered: Lowered) -> Prepared:
     """For a comparison, in training too."""
     observed = lowered.request.observed_scopes
-    graph = replace(
-        lowered.graph, outputs=[port for port in lowered.graph.outputs if port.name not in observed]
-    )
-    names = lowered.request.outputs or [port.name for port in graph.outputs]
+    # A write to an input would reach the example.
+    ports = [port for port in lowered.graph.outputs if not port.name.startswith(WRITTEN_PORT)]
+    graph = replace(lowered.graph, outputs=[port for port in ports if port.name not in observed])
+    names = lowered.request.outputs or [port.name for port in graph.outputs if not port.is_internal]
     request = replace(lowered.request, outputs=names, observe=())
     # The reference takes the mean of the micro-batches' own losses.
     strategy = strategy.copy(loss_normalization="micro_batch", gradient_reduction="mean")

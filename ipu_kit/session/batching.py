@@ -15,10 +15,10 @@ import torch
 
 from ipu_kit.capture.nesting import flattened
 from ipu_kit.capture.tensors import converted, numpy_dtype, to_numpy, to_torch
-from ipu_kit.errors import ModelError, near_matches, raise_problems
+from ipu_kit.errors import ModelError, near_matches, raise_problems, warn
 from ipu_kit.graph import ops
 from ipu_kit.graph.batch_axes import batch_axes
-from ipu_kit.graph.ir import Graph, Port, TensorType
+from ipu_kit.graph.ir import WRITTEN_PORT, Graph, Port, TensorType
 from ipu_kit.graph.means import Mean, mean_behind
 from ipu_kit.graph.precision import HalfRange
 from ipu_kit.graph.streams import IndexRange, index_ranges
@@ -124,11 +124,34 @@ class Batching:
             step.micro_batch_size
         }:
             axes.update({name: 0 for name, axis in batch_axes(graph, rows).items() if axis == 0})
-        self.outputs = [_output(graph, lowered, port, step, axes) for port in graph.outputs]
+        self._written = [port for port in graph.outputs if port.name.startswith(WRITTEN_PORT)]
+        axes.update({port.tensor: 0 for port in self._written})
+        ports = [port for port in graph.outputs if port.name not in graph.guards]
+        self.outputs = [_output(graph, lowered, port, step, axes) for port in ports]
         self._outputs_without: dict[frozenset[str], list[Output] | None] = {frozenset(): self.outputs}
 
     def arrays(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], bool]:
         """The inputs by name, and whether they came as tensors."""
+        given = self._by_name(inputs, named)
+        arrays = {name: to_numpy(value, f"The input {name!r}") for name, value in given.items()}
+        return arrays, any(isinstance(value, torch.Tensor) for value in given.values())
+
+    def write_back(self, results: dict[str, Any], inputs: Sequence[Any], named: Mapping[str, Any]) -> None:
+        """Move what forward has written to its inputs from `results` into the caller's own tensors."""
+        for port in (port for port in self._written if port.name in results):
+            name, new = port.name[len(WRITTEN_PORT) :], torch.as_tensor(results.pop(port.name))
+            target = self._by_name(inputs, named).get(name)
+            try:
+                if isinstance(target, torch.Tensor):
+                    target.data.copy_(new)
+                elif target is not None:
+                    np.copyto(target, to_numpy(new, name), casting="unsafe")
+            except (RuntimeError, TypeError, ValueError):  # expanded, read-only, or a list
+                warn(
+                    f"forward writes to the input {name!r}, but what was passed for it cannot be written to."
+                )
+
+    def _by_name(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
         names = list(self.inputs)
         pairs: list[tuple[str, Any]] = []
         for value in inputs:
@@ -142,8 +165,7 @@ class Batching:
             or self._outputs_for(given) is None
         ):
             raise self._wrong_inputs(inputs, named)
-        arrays = {name: to_numpy(value, f"The input {name!r}") for name, value in given.items()}
-        return arrays, any(isinstance(value, torch.Tensor) for value in given.values())
+        return given
 
     def _by_position(self, name: str, value: Any) -> dict[str, Any]:
         """The input `name`, or those of a nested argument of which it is one."""

@@ -22,6 +22,7 @@ from ipu_kit.quant import quantization_report
 from ipu_kit.session.batching import Batching
 from ipu_kit.session.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from ipu_kit.session.gradients import observed_gradients
+from ipu_kit.session.guards import GuardCheck
 from ipu_kit.session.loss_weights import LossWeights
 from ipu_kit.session.optimizer_state import OptimizerState
 from ipu_kit.session.predict import count_terms, predict
@@ -57,7 +58,7 @@ class Session:
         self.samples_per_step = step.rows  # the rows that one `run` takes in this process
         self.updates_per_run = step.batches_per_step if prepared.optimizer else 0
         self.input_names = [port.name for port in prepared.graph.inputs if not port.is_internal]
-        self.output_names = [port.name for port in prepared.graph.outputs]
+        self.output_names = [port.name for port in prepared.graph.outputs if not port.is_internal]
         self.buffer_names = [
             name
             for name, entry in prepared.graph.state.items()
@@ -68,10 +69,12 @@ class Session:
 
         self._prepared, self._backend, self._module, self._launch = prepared, backend, module, launch
         self._closed, self._watch = False, ModelWatch(module if prepared.optimizer else None)
-        if any(port.host_dtype == "float64" for port in prepared.graph.outputs):
+        if any(port.host_dtype == "float64" and not port.is_internal for port in prepared.graph.outputs):
             warn("An IPU has no float64, so the model is computed in float32 and its results are widened.")
         self._batching = Batching(prepared.graph, step, prepared.lowered)
-        self.batch_axes = {output.port.name: output.batch_axis for output in self._batching.outputs}
+        self.batch_axes = {
+            o.port.name: o.batch_axis for o in self._batching.outputs if not o.port.is_internal
+        }
         self._loss_weights = LossWeights(prepared, launch)
         self._weights = Weights(prepared.graph, backend)
         self._optimizer = prepared.optimizer and OptimizerState(
@@ -128,14 +131,17 @@ class Session:
             optimizer.refresh()
             self._watch.warn_of_edits()
         streams.update(self._loss_weights.streams(streams))
-        results = self._backend.run(streams)
+        guards = GuardCheck(self._prepared, self._launch, arrays)
+        results = guards.note(self._backend.run(streams))
         if optimizer:
             self.step += self.updates_per_run
             optimizer.bound.note_step(self.updates_per_run)
             self._weights.note_training(self.updates_per_run * batching.step.accumulation_factor)
+        guards.enforce()
         outputs = batching.outputs_for(arrays)
         shaped = [results[output.port.tensor].reshape(output.shape) for output in outputs]
         named = batching.results(outputs, shaped, as_tensors)
+        batching.write_back(named, inputs, named_inputs)
         if self._prepared.observed.anchors:
             gradients = observed_gradients(self._prepared, results, self._launch)
             named.update({name: torch.from_numpy(x) if as_tensors else x for name, x in gradients.items()})
@@ -158,8 +164,13 @@ class Session:
                 f"{self.samples_per_step} rows."
             )
         outputs = batching.outputs_for(arrays)
+        guards = GuardCheck(self._prepared, self._launch, arrays)
         with self._launch.equal_calls(self._backend.run) as run:  # Ranks may have unequal numbers of rows.
-            return batching.results(outputs, predict(batching, run, arrays, outputs), as_tensors)
+            joined = predict(batching, lambda streams: guards.note(run(streams)), arrays, outputs)
+        guards.enforce()
+        named = batching.results(outputs, joined, as_tensors)
+        batching.write_back(named, inputs, named_inputs)
+        return named
 
     def count_terms(self, /, *inputs: Any, **named_inputs: Any) -> dict[str, float]:
         """How many rows or labels each of `predict`'s means is over. Weigh by it to join several calls."""

@@ -324,7 +324,7 @@ def _scale_and_zero(quantized: Tensor) -> tuple[Tensor, Tensor]:
     return torch.tensor(quantized.q_scale(), dtype=torch.float32), zero
 
 
-ATEN.update(dict.fromkeys(("mm", "bmm", "mv", "dot"), partial(_promoting, "MatMul")))
+ATEN.update(dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot"), partial(_promoting, "MatMul")))
 ATEN.update(
     _linalg_det=lambda outs, x: op("Det", x),
     quantize_per_tensor=lambda out, x, *_: op("QuantizeLinear", x, *_scale_and_zero(out)),
