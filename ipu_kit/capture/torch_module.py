@@ -37,7 +37,7 @@ from ipu_kit.capture.trace.jit import as_if_tracing
 from ipu_kit.capture.trace.recorder import Recorder
 from ipu_kit.capture.trace.tape import OPSET, Tape, Value, tensor_type
 from ipu_kit.errors import ModelError, Problem, raise_problems, warn
-from ipu_kit.graph.ir import GUARD_PORT, Graph, Port, Weight
+from ipu_kit.graph.ir import GUARD_PORT, WRITTEN_PORT, Graph, Port, Weight
 from ipu_kit.graph.onnx_import import safe_name
 
 _LOCK = threading.RLock()  # a capture patches torch
@@ -226,6 +226,14 @@ class _Capture:
         for number, (problem, value) in enumerate(recorder.guards.values()):
             self._guards[f"{GUARD_PORT}{number}"] = problem
             yield f"{GUARD_PORT}{number}", (value, torch.int32)
+        for name, tensor in self._inputs.items():
+            if not recorder.bindings.was_written(tensor):
+                continue
+            if tensor.shape != self._examples[name].shape or not tensor.is_contiguous():
+                message = f"forward writes to the input '{name}' and changes its shape in place."
+                self._findings.report(message, "Write to a clone of it.")
+            else:
+                yield f"{WRITTEN_PORT}{name}", (recorder.bindings.value(tensor), self._examples[name].dtype)
 
     def _named_results(self, result: Any, loss: Callable[..., Any] | None, target: str) -> dict[str, Tensor]:
         # Copies, since the loss may write to what it is given.

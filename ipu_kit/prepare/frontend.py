@@ -55,12 +55,12 @@ class Lowered:
     def session_graph(self) -> Graph:
         """With the loss, and just the outputs that the session returns."""
         request, scopes = self.request, self.request.observed_scopes
-        graph = replace(self.graph, outputs=[port for port in self.graph.outputs if port.name not in scopes])
+        observed = [port for port in self.graph.outputs if port.name in scopes or port.is_internal]
+        graph = replace(self.graph, outputs=[port for port in self.graph.outputs if port not in observed])
         if isinstance(request.loss, str):
             graph = add_named_loss(graph, request.loss, *_target_of(request, self.example))
         elif request.training and graph.loss is None:
             graph = use_own_loss(graph)
-        observed = [port for port in self.graph.outputs if port.name in scopes]
         graph = _select_outputs(_in_example_order(graph, self.example), request, observed)
         return weigh_means(graph) if self.weighs_targets and not graph.problems else graph
 
@@ -93,6 +93,7 @@ def capture(strategy: IpuStrategy, request: Request) -> Captured:
         training=request.training,
         trained=bound.trained if bound else (),
         batched=StepShape.of(strategy).batched and example.has_common_rows,
+        value_guards=strategy.value_guards,
         observed=request.observed_scopes,
         keep_modes=request.keep_modes,
     )
@@ -211,7 +212,7 @@ def _select_outputs(graph: Graph, request: Request, observed: Sequence[Port]) ->
         )
     if graph.problems:  # Pruning could hide placement problems, or what the missing loss would have needed.
         return graph
-    if not wanted and not observed:
+    if not wanted and all(port.is_internal for port in observed):
         raise ModelError(
             "The session would return nothing: the model returns no tensor, or `outputs` is empty."
         )

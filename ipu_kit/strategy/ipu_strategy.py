@@ -59,6 +59,7 @@ class IpuStrategy:
         enable_floating_point_checks: bool
         loss_scaling: float | Literal["auto"]
         variable_loss_scaling: bool
+        value_guards: bool
         random_seed: int | None
         available_memory_proportion: float | list[float] | None
         auto_recomputation: str | None

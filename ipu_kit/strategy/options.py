@@ -129,6 +129,10 @@ class StrategyOptions(_PaddleAliases):
     enable_floating_point_checks: bool = _option(False, "Stop at the first NaN or infinity.")
     loss_scaling: LossScaling = _option(1.0, "A factor that keeps fp16 gradients in range, or 'auto'.")
     variable_loss_scaling: bool = _option(False, "Let session.loss_scaling be changed between runs.")
+    value_guards: bool = _option(
+        False,
+        "Compile in the values that forward reads from the example's tensors, and check them in every run.",
+    )
     random_seed: Optional[Annotated[int, Field(ge=0, lt=2**64)]] = _option(None, "Seeds the device.")
 
     available_memory_proportion: Proportions = _option(

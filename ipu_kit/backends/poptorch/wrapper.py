@@ -21,7 +21,7 @@ from ipu_kit.capture.module.outputs import named_outputs, unused_name
 from ipu_kit.capture.module.state import ModelState, Slot
 from ipu_kit.capture.module.taps import Taps
 from ipu_kit.errors import ModelError
-from ipu_kit.graph.ir import Graph
+from ipu_kit.graph.ir import WRITTEN_PORT, Graph
 from ipu_kit.graph.losses import IGNORED_LABEL, LOSS_OUTPUT
 from ipu_kit.graph.onnx_import import safe_name
 from ipu_kit.graph.scope_settings import LOSS_SCOPE
@@ -135,10 +135,10 @@ class Forward:
         device = next(iter([*inputs, *tensors.values()])).device
         calls = Calls(self._poptorch, follower, weights, dropout=_is_random(self._graph), device=device)
         with self._state.swapped(self._graph.training), follower.installed():
+            named = dict(zip((port.name for port in self._graph.inputs), inputs))
             with calls:
-                outputs = self._outputs(
-                    follower, dict(zip((port.name for port in self._graph.inputs), inputs))
-                )
+                outputs = self._outputs(follower, named)
+            outputs.update({f"{WRITTEN_PORT}{name}": tensor for name, tensor in named.items()})
             if self._graph.training:
                 follower.start(self.script.plan.blocks[-1])
                 outputs[LOSS_OUTPUT] = self._poptorch.identity_loss(outputs[LOSS_OUTPUT], "none")
@@ -147,6 +147,7 @@ class Forward:
     def _outputs(self, follower: Follower, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         example = self._example
         given = follower.cast({name: tensor for name, tensor in inputs.items() if name != example.target})
+        inputs.update(given)  # The model may write to them.
         values, taps = example.with_tensors(given).model_values, Taps(self._model)
         with taps.installed():
             result = self._model(*values.values()) if example.positional else self._model(**values)

@@ -72,7 +72,7 @@ class Guards:
 
     def fix(self, tensors: Sequence[Tensor], other_ways: str) -> str:
         """For a problem with `tensors`, which offers guards if they would help."""
-        return other_ways
+        return f"{other_ways} {_OFFER}" if self._could_hold(tensors) else other_ways
 
     def _could_hold(self, tensors: Sequence[Tensor]) -> bool:
         """Not for a mere random draw, which goes another way by design."""

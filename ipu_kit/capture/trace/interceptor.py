@@ -89,6 +89,8 @@ class Interceptor(TorchFunctionMode):
             "register_hook": self._register_hook,
             "__deepcopy__": lambda call: self._clone(call.args[0]),
             "__format__": _format,
+            # nn.TransformerEncoder asks, to see if it may take a shortcut.
+            "_nested_tensor_from_mask_left_aligned": lambda _: False,
             **dict.fromkeys(_VALUE_READS, self._read_value),
         }
 
