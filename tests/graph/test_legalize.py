@@ -87,6 +87,9 @@ CASES = {
     "sparse pool": (pooled((1, 2), 3), TIED),
     "whole pool": (pooled((9, 11)), TIED),
     "masked root": (lambda x: x.abs().masked_fill(MASK, 0).sqrt(), ROWS),
+    "root of a choice": (lambda x: torch.where(MASK, x.exp(), torch.zeros_like(x)).sqrt(), ROWS),
+    "root of data": (lambda x: torch.where(MASK, x.exp(), x.detach().relu()).sqrt(), ROWS),
+    "bounded root": (lambda x: F.relu6(x * 5).sqrt(), ROWS),
     "masked norm": (lambda x: torch.where(WHOLE_ROW, 0, x).square().sum(1).sqrt(), ROWS),
     "clamped root": (lambda x: x.clamp(min=0).sqrt() + x.relu() ** 0.5, ROWS),
     "clamped angle": (lambda x: x.clamp(-1, 1).acos(), ROWS),
@@ -142,6 +145,7 @@ def test_batch_norm_has_torchs_gradient_and_running_variance(rows):
     ("function", "value"),
     [
         (lambda x: 6e4 / (x * 400), torch.tensor([1.0, 2.0])),
+        (pooled(3, 2, 1), TIED[:1, :1, :4, :4]),
         (lambda x: F.softplus(x - 9) * 8000, torch.tensor([0.0, 1.0])),
         (lambda x: (x * 500).atan() + F.elu(x * 12) / 12, torch.tensor([1.0, -2.0])),
     ],

@@ -13,7 +13,7 @@ from ipu_kit import spec
 from ipu_kit.graph import ops
 from ipu_kit.graph.dtypes import FLOAT32, INT32, INT64, Unsupported, limits
 from ipu_kit.graph.ir import Node
-from ipu_kit.graph.legalize.rewriting import Form, Survey, again, limits_of
+from ipu_kit.graph.legalize.rewriting import Form, Survey, again, limits_of, with_same_types
 from ipu_kit.graph.lowering.value import Value
 
 _LARGEST_HALF = limits(np.dtype(np.float16))[1]
@@ -68,7 +68,9 @@ def _converted(node: Node, *inputs: Value | None) -> list[Value]:
     assert x is not None
     if x.dtype.kind == "u" and node.op in ("Abs", "Sign"):  # int32 would read the upper half as negative
         return [x if node.op == "Abs" else (x > 0).cast(x.dtype)]
-    results = again(node, *(each and _in_legal_type(node, index, each) for index, each in enumerate(inputs)))
+    legal = [each and _in_legal_type(node, index, each) for index, each in enumerate(inputs)]
+    # With its data as it was, the outputs keep their types. ONNX could not infer them from Pad's float32 value.
+    results = with_same_types(node, legal) if legal[0] == x else again(node, *legal)
     return [y.cast(x.emitter.type(name).dtype) if name else y for y, name in zip(results, node.outputs)]
 
 

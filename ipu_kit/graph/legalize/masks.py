@@ -5,6 +5,7 @@ The forms that select cost more, so they are used where the graph shows that an 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Callable
@@ -37,11 +38,16 @@ def pick(survey: Survey, node: Node) -> Form | None:
     if node.op == "Nll":
         takes_logs = node.attrs.get("inputIsLogProbability")
         return _finite_nll if takes_logs and _may_be_infinite(survey, node.inputs[0]) else None
-    if node.op not in _SELECTING or not survey.is_differentiated(node):
+    if node.op not in ("Clip", "Max", "Min", "Relu", "Where") or not survey.is_differentiated(node):
         return None
-    fills = [0.0] if node.op == "Relu" else [survey.scalar(name) for name in node.inputs]
-    singular = any(fill is not None and _meets_pole(survey, node.outputs[0], fill) for fill in fills)
-    return _SELECTING[node.op] if singular else None
+    operands = node.inputs[node.op == "Where" :]
+    # A fill that comes from the data may well be zero.
+    fills = [survey.uniform(name) or 0.0 for name in operands if name and name not in survey.with_gradient]
+    if not any(
+        _meets_pole(survey, node.outputs[0], fill) for fill in ([0.0] if node.op == "Relu" else fills)
+    ):
+        return None
+    return functools.partial(_selecting, survey)
 
 
 def _finite_nll(node: Node, logs: Value, labels: Value) -> list[Value]:
@@ -55,9 +61,11 @@ def _may_be_infinite(survey: Survey, name: str) -> bool:
         name = pending.pop()
         node = survey.producers.get(name)
         if node is None:
-            value = graph.weights[name].value if name in graph.weights else graph.constants.get(name)
+            if name not in graph.weights and name not in graph.constants:
+                return True
+            value = graph.weights[name].value if name in graph.weights else graph.constants[name]
             # The sum of a few finite masks overflows.
-            if value is None or float(np.abs(value).max(initial=0)) > limits(graph.types[name].dtype)[1] / 4:
+            if value is not None and np.abs(value).max(initial=0) > limits(graph.types[name].dtype)[1] / 4:
                 return True
         elif node.op in ("Log", "Log1p"):
             return True
@@ -68,33 +76,23 @@ def _may_be_infinite(survey: Survey, name: str) -> bool:
     return False
 
 
-def _select(keep: Value, chosen: Value, other: Value) -> Value:
-    """Where, with x to the power of 1 or 0 for x. Pow's is the one gradient that PopART masks by selecting."""
+def _selecting(survey: Survey, node: Node, *inputs: Value) -> Value:
+    """The node as a Where, with x to the power of 1 or 0 for x. PopART masks Pow's gradient by selecting."""
 
     def guarded(x: Value, mask: Value) -> Value:
-        return x if x.array is not None else x.op("Pow", mask.cast(x.dtype))
+        return x.op("Pow", mask.cast(x.dtype)) if x.name in survey.with_gradient else x
 
-    return keep.where(guarded(chosen, keep), guarded(other, ~keep))
-
-
-def _bound(node: Node, a: Value, b: Value) -> Value:
-    x, bound = (a, b) if b.scalar is not None else (b, a)
-    return _select(x < bound if node.op == "Max" else x > bound, bound, x)
-
-
-def _clip(node: Node, x: Value, *bounds: Value | None) -> Value:
-    for bound, is_beyond in zip(bounds, (Value.__le__, Value.__ge__)):
-        x = _select(is_beyond(x, bound.cast(x.dtype)), bound.cast(x.dtype), x) if bound else x
-    return x
-
-
-_SELECTING: dict[str, Form] = {
-    "Clip": _clip,
-    "Max": _bound,
-    "Min": _bound,
-    "Relu": lambda node, x: _clip(node, x, x.constant(0)),
-    "Where": lambda node, *inputs: _select(*inputs),
-}
+    x = inputs[0]
+    if node.op == "Where":
+        return x.where(guarded(inputs[1], x), guarded(inputs[2], ~x))
+    if node.op in ("Max", "Min"):
+        x, bound = inputs if x.name in survey.with_gradient else inputs[::-1]
+        beyond = x < bound if node.op == "Max" else x > bound
+        return beyond.where(bound, guarded(x, ~beyond))
+    low, high = (each and each.cast(x.dtype) for each in (*inputs[1:], None, None)[:2])
+    low, high = low or x.constant(0 if node.op == "Relu" else -np.inf), high or x.constant(np.inf)
+    below, above = x <= low, x >= high
+    return below.where(low, above.where(high, guarded(x, ~(below | above))))
 
 
 def _meets_pole(survey: Survey, name: str, fill: float) -> bool:
@@ -120,13 +118,13 @@ def _is_pole(survey: Survey, node: Node, name: str, value: float) -> bool:
     if node.op == "Div":
         return value == 0 and name == node.inputs[1]
     if node.op == "Pow":
-        return value == 0 and name == node.inputs[0] and (survey.scalar(node.inputs[1]) or 0) < 1
+        return value == 0 and name == node.inputs[0] and (survey.uniform(node.inputs[1]) or 0) < 1
     return node.op in _POLES and _POLES[node.op](value)
 
 
 def _result(survey: Survey, node: Node, name: str, value: float) -> Iterator[float]:
     """What the node makes of `value` in `name`, if that is known."""
-    values = [value if each == name else survey.scalar(each) for each in node.inputs]
+    values = [value if each == name else survey.uniform(each) for each in node.inputs]
     if node.op in _MOVES or (value == 0 and node.op in ops.REDUCTIONS):
         yield value
     elif node.op in ops.SOFTMAXES and value == -math.inf:

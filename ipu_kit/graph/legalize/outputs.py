@@ -8,11 +8,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 
-from ipu_kit.graph.dtypes import Unsupported
 from ipu_kit.graph.ir import Node
-from ipu_kit.graph.legalize.rewriting import Form, Survey, again, limits_of
+from ipu_kit.graph.legalize.rewriting import Form, Survey, again, limits_of, with_same_types
 from ipu_kit.graph.lowering.indexing import take_along
 from ipu_kit.graph.lowering.value import Value, concat
 
@@ -24,7 +22,7 @@ def pick(survey: Survey, node: Node) -> Form | None:
     lacking = [
         index
         for index, name in enumerate(node.outputs)
-        if name not in survey.with_gradient and (name in survey.reaching_loss or index == needed)
+        if name and name not in survey.with_gradient and (name in survey.reaching_loss or index == needed)
     ]
     if not lacking:
         return None
@@ -51,27 +49,14 @@ def _with_every_gradient(
     lacking: Sequence[int], carrier: int, node: Node, *inputs: Value | None
 ) -> list[Value]:
     """Floats get a gradient of zero. Integers cannot, so they come from a second run on detached inputs."""
-    results = _copy(node, inputs)
+    results = with_same_types(node, inputs)
     floats = [index for index in lacking if results[index].is_float]
     if floats:
         y = results[carrier]
         tails = [results[index].reshape([-1]).slice(0, 0, 1).cast(y.dtype) for index in floats]
         results[carrier] = concat([y.reshape([-1]), *tails], 0).slice(0, 0, y.size).reshape(y.shape)
     if len(floats) < len(lacking):
-        twins = _copy(node, [x.detach() if x and x.is_float else x for x in inputs])
+        twins = with_same_types(node, [x.detach() if x and x.is_float else x for x in inputs])
         for index in set(lacking).difference(floats):
             results[index] = twins[index]
     return results
-
-
-def _copy(node: Node, inputs: Sequence[Value | None]) -> list[Value]:
-    """The node on other inputs, with the output types that it has. It may be a custom operator."""
-    emitter = next(filter(None, inputs)).emitter
-    if not all(node.outputs):
-        raise Unsupported(
-            "In training, PopART needs all its outputs.", "Give each of them a name.", "gradient"
-        )
-    names = tuple(emitter.fresh(node.op) for _ in node.outputs)
-    emitter.graph.types.update({new: emitter.type(old) for new, old in zip(names, node.outputs)})
-    emitter.keep(replace(node, inputs=tuple(x.name if x else "" for x in inputs), outputs=names))
-    return [Value(emitter, name) for name in names]

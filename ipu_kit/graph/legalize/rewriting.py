@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Callable
 
 from ipu_kit import spec
+from ipu_kit.graph import ops
 from ipu_kit.graph.dtypes import Unsupported
 from ipu_kit.graph.emitter import Emitter
 from ipu_kit.graph.gradients import tensors_with_gradients
@@ -49,10 +51,14 @@ class Survey:
     def is_differentiated(self, node: Node) -> bool:
         return not self.with_gradient.isdisjoint(node.outputs)
 
-    def scalar(self, name: str) -> float | None:
-        """The value of a constant of one element."""
+    def uniform(self, name: str) -> float | None:
+        """The value that all the tensor's elements have, if it is made from a constant."""
+        while name in self.producers and self.producers[name].op in ops.VIEWS | {"Cast"}:
+            name = self.producers[name].inputs[0]
         value = self.graph.constants.get(name)
-        return value.item() if value is not None and value.size == 1 else None
+        if value is None or not value.size or (value != value.flat[0]).any():
+            return None
+        return value.flat[0].item()
 
 
 def limits_of(node: Node) -> dict[str, Any]:
@@ -68,6 +74,15 @@ def again(node: Node, *inputs: Value | None, **changes: Any) -> list[Value]:
         node.op, names, len(node.outputs), **{**node.attrs, "domain": node.domain, **changes}
     )
     return [Value(emitter, name) for name in made]
+
+
+def with_same_types(node: Node, inputs: Sequence[Value | None]) -> list[Value]:
+    """The node on other inputs, with the output types that it has. It may be a custom operator."""
+    emitter = next(filter(None, inputs)).emitter
+    names = tuple(name and emitter.fresh(node.op) for name in node.outputs)
+    emitter.graph.types.update({new: emitter.type(old) for new, old in zip(names, node.outputs) if old})
+    emitter.keep(replace(node, inputs=tuple(x.name if x else "" for x in inputs), outputs=names))
+    return [Value(emitter, name) for name in names]
 
 
 def rewrite(graph: Graph, forms: Mapping[Node, Form]) -> Graph:
