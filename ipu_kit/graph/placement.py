@@ -1,4 +1,4 @@
-"""Turns the `ipu`, `stage` and `chunk_id` cuts into a placement for every node that depends on an input."""
+"""Device placement: turns the `ipu`, `stage` and `chunk_id` cuts into an IPU for each node that reads an input."""
 
 from __future__ import annotations
 

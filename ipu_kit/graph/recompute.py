@@ -12,9 +12,13 @@ from dataclasses import replace
 
 from ipu_kit.errors import Problem
 from ipu_kit.graph import ops
+from ipu_kit.graph.factors import stashes_weights
 from ipu_kit.graph.ir import Graph, Node, Scope
+from ipu_kit.graph.random_draws import draws_to_keep, with_repeatable_draws
 from ipu_kit.graph.scope_settings import ScopeTable, Settings
+from ipu_kit.graph.tied_tables import SPARSE
 from ipu_kit.graph.transfers import KEEP_IDENTITY
+from ipu_kit.graph.updates import updates
 
 ATTRIBUTE = "__recompute_output_in_backward_pass"
 CHECKPOINT, RECOMPUTE = 1, 2  # popart.RecomputeType
@@ -28,7 +32,17 @@ def automatic_mode(graph: Graph, asked: str | None, *, pipelined: bool) -> str |
         return None
     if asked not in (None, "NoRecompute"):
         return asked
-    return "Pipeline" if pipelined and any(map(_wishes_recomputation, graph.nodes)) else None
+    if not pipelined:
+        return None
+    is_wasteful = may_recompute_unasked(graph, asked) and (
+        any(SPARSE in node.settings for node in graph.nodes) or stashes_weights(graph)
+    )
+    return "Pipeline" if is_wasteful or any(map(_wishes_recomputation, graph.nodes)) else None
+
+
+def may_recompute_unasked(graph: Graph, asked: str | None) -> bool:
+    """A pipeline does so where it would stash whole weights. A stage that reads a written buffer cannot run twice."""
+    return asked is None and not updates(graph)
 
 
 def _wishes_recomputation(node: Node) -> bool:
@@ -47,6 +61,8 @@ def mark_recomputation(
     graph = graph.copy()
     graph.nodes = [_with_mark_as_setting(node) for node in graph.nodes]
     mode = automatic_mode(graph, asked, pipelined=pipelined)
+    if pipelined and mode is not None and not graph.problems:
+        graph = with_repeatable_draws(graph, mode)
     wishing = [node for node in graph.nodes if "recompute" in node.settings]
     if not graph.training or not (wishing or mode == "Pipeline"):
         return graph
@@ -139,6 +155,7 @@ def _with_checkpoints(
     producers = graph.producers()
     nodes: list[Node] = []
     copies: dict[str, str] = {}
+    draws = draws_to_keep(graph) if pipelined else set()
 
     def is_made_near(name: str, reader: Node) -> bool:
         return producers.get(name) in data_nodes and _place(producers[name]) == _place(reader)
@@ -159,6 +176,8 @@ def _with_checkpoints(
         return True
 
     def needs_checkpoint(name: str, reader: Node) -> bool:
+        if name in draws:
+            return _place(producers[name]) == _place(reader)
         if not leaves_region(name, reader):
             return False
         # What feeds the first layer, a mask above all, is larger than the stage's inputs from which it follows.

@@ -1,4 +1,4 @@
-"""The grid of IPUs that tensors are cut over."""
+"""The device mesh: the grid of IPUs that tensors are cut over."""
 
 from __future__ import annotations
 

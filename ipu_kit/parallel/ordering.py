@@ -1,4 +1,4 @@
-"""Orders a split graph so that execution changes IPU seldom, since each change starts a pipeline stage."""
+"""Instruction scheduling for a split graph: it changes IPU seldom, since each change starts a pipeline stage."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The pass behind the `shard` setting: cuts weights, and the operators around them, over a mesh of IPUs."""
+"""Tensor parallelism, the pass behind `shard`: cuts weights, and the operators around them, over a mesh of IPUs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Spreads the shardings of a few weights over the graph, forwards and then in reverse."""
+"""Sharding propagation: spreads the shardings of a few weights over the graph, forwards and then in reverse."""
 
 from __future__ import annotations
 

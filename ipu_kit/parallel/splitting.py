@@ -1,4 +1,4 @@
-"""Rewrites each cut operator to run block by block, with the sums, concats and slices in between."""
+"""SPMD partitioning: runs each cut operator block by block, with the sums, concats and slices in between."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The activations of training: what is kept for the backward pass, and what is rebuilt in it."""
+"""Saved activations: what training keeps for the backward pass, and what it rebuilds there."""
 
 from __future__ import annotations
 

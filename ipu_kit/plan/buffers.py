@@ -1,4 +1,4 @@
-"""Which tensors share memory, and how much each takes."""
+"""Alias analysis: which tensors share memory, and how much each takes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ class Buffers:
 
     def __init__(self, graph: Graph, row_share: float, replayed: Collection[Node] = ()) -> None:
         self.producers = graph.producers()
-        self._graph, self._row_share = graph, row_share
+        self._graph, self.row_share = graph, row_share
         self._owners = {port.tensor: port.tensor for port in graph.inputs}
         self._streamed = set(self._owners)
         for node in graph.nodes:
@@ -22,7 +22,8 @@ class Buffers:
                 self._streamed.update(outputs)
             source = self._owners.get(node.inputs[0]) if node.inputs else None
             is_checkpoint = node not in replayed and self.producers.get(source or "") in replayed
-            if node.op not in VIEWS or is_checkpoint:
+            is_view = node.op in VIEWS or (node.op == "Concat" and len(node.inputs) == 1)
+            if not is_view or is_checkpoint:
                 self._owners.update(zip(outputs, outputs))
             elif source is not None:
                 self._owners[outputs[0]] = source
@@ -35,7 +36,7 @@ class Buffers:
 
     def size(self, tensor: str) -> int:
         size = self._graph.types[tensor].nbytes
-        return int(size * self._row_share) if tensor in self._streamed else size
+        return int(size * self.row_share) if tensor in self._streamed else size
 
     def least_size(self, buffer: str) -> int:
         """0 if the compiler could alias the buffer, or derive it from the weights again."""

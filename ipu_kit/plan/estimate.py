@@ -1,4 +1,4 @@
-"""From a finished graph to its `Plan`."""
+"""Memory and cost estimation: from a finished graph to its `Plan`."""
 
 from __future__ import annotations
 
@@ -37,7 +37,12 @@ def estimate(graph: Graph, setup: Setup) -> Plan:
         copies=copies(found, setup),
         schedule=Schedule(list(_steps(found, setup, places)), setup.micro_batches, setup.pipelined),
         quantized=quantization_report(graph),
+        sharded=any(node.settings.get("shard") or _is_expert(node) for node in graph.nodes),
     )
+
+
+def _is_expert(node: Node) -> bool:
+    return any(link.settings.get("ipu_offset") for link in node.scope.chain())
 
 
 def _place(node: Node) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""Which activations exist while each node of the forward pass runs."""
+"""Liveness analysis: which activations exist while each node of the forward pass runs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What nodes put on an IPU, and the bounds on memory that follow."""
+"""Resource accounting: what nodes put on an IPU, and the bounds on memory that follow."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ class Load:
     off_chip: int = 0
     kept: int = 0  # from the forward pass until the backward pass
     least_kept: int = 0
+    stashed: int = 0  # for all micro-batches in flight: stashes that are not as deep as their stage's others
     rebuilt: int = 0  # this node's part of `live`
     # These are needed only while the node runs, so several nodes need their maximum.
     live: int = 0  # activations that are not kept: a recomputed segment's, or in inference all

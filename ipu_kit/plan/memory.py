@@ -1,4 +1,4 @@
-"""Adds a survey up for each IPU and for each scope."""
+"""Memory totals: adds a survey up for each IPU and for each scope."""
 
 from __future__ import annotations
 
@@ -47,9 +47,9 @@ def scope_memory(found: Survey, setup: Setup) -> list[ScopeMemory]:
     result = []
     for path, inside in nodes.items():
         total = combined(found.loads[node] for node in inside)
-        kept = sum(found.loads[node].kept * depths[node] for node in inside)
+        kept = total.stashed + sum(found.loads[node].kept * depths[node] for node in inside)
         ipus = tuple(sorted({node.placement.ipu for node in inside}))
-        activations = kept if setup.training else total.live
+        activations = kept if setup.training else total.stashed + total.live
         result.append(
             ScopeMemory(
                 ".".join(path),
@@ -70,8 +70,8 @@ def _depths(found: Survey, setup: Setup) -> dict[Node, int]:
 
 
 def _bounded(ipu: int, total: Load, loads: Sequence[tuple[Load, int]], setup: Setup) -> IpuMemory:
-    stashes = sum(load.kept * depth for load, depth in loads if depth > 1)
-    activations = _peak([(load.kept, load.live, depth) for load, depth in loads])
+    stashes = total.stashed + sum(load.kept * depth for load, depth in loads if depth > 1)
+    activations = total.stashed + _peak([(load.kept, load.live, depth) for load, depth in loads])
     least = _peak([(load.least_kept, load.least_live, depth) for load, depth in loads])
     in_use = bool(loads)
     return IpuMemory(

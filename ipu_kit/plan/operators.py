@@ -1,4 +1,4 @@
-"""What each operator computes, and what its gradient reads."""
+"""The cost model of operators: what each computes, and what its gradient reads."""
 
 from __future__ import annotations
 

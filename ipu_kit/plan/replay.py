@@ -1,4 +1,4 @@
-"""Which nodes PopART runs again in the backward pass."""
+"""Recomputation: which nodes PopART runs again in the backward pass."""
 
 from __future__ import annotations
 

@@ -18,6 +18,14 @@ from ipu_kit.quant.report import QuantizedLayer
 FORMAT_VERSION = 1
 LIKELY_FITS, TIGHT, TOO_LARGE = "likely_fits", "tight", "too_large"
 DISCLAIMER = "This is an estimate from the graph. Only the compiler decides whether a model fits."
+STREAMING_NOTE = (
+    "The weights alone are more than the chip holds. IPU systems can stream weights from off-chip memory, layer by "
+    "layer, and so run far larger models on few IPUs. ipu_kit does not do that: the limit is ours, not the hardware's."
+)
+SHARDS_NOTE = (
+    "The busy share assumes that a layer's shards or experts take turns on a micro-batch, and that copies between "
+    "them take no time. Poplar may overlap shards that do not depend on each other."
+)
 
 
 @dataclass(frozen=True)
@@ -85,6 +93,10 @@ def verdict_of(ipus: Sequence[IpuMemory], capacity: int) -> str:
     return TIGHT if any(ipu.high > capacity for ipu in ipus) else LIKELY_FITS
 
 
+def weights_exceed(ipus: Sequence[IpuMemory], capacity: int) -> bool:
+    return any(ipu.weights + ipu.code_low > capacity for ipu in ipus)
+
+
 @dataclass(frozen=True, repr=False)
 class Plan:
     """What a build would put on each IPU of one replica. `print` shows it as tables."""
@@ -101,6 +113,7 @@ class Plan:
     fewest_ipus: int | None = None  # per replica, with auto_split; None if no number is likely to do
     split: dict[str, dict[str, Any]] | None = None  # `scopes` with the cuts that auto_split chose
     problems: list[Problem] = field(default_factory=list)  # broken rules that stop a build, but not a plan
+    sharded: bool = False  # whether shards or experts spread a layer over IPUs
 
     @property
     def verdict(self) -> str:
@@ -110,6 +123,12 @@ class Plan:
     @property
     def busy_share(self) -> float:
         return self.schedule.busy_share
+
+    @property
+    def notes(self) -> list[str]:
+        """What the figures assume, and what ipu_kit cannot do about them."""
+        notes = [SHARDS_NOTE] if self.sharded else []
+        return [*notes, STREAMING_NOTE] if weights_exceed(self.ipus, self.target.capacity) else notes
 
     def scopes_yaml(self) -> str:
         """The block that takes the place of `auto_split` in a job's strategy; empty without auto_split."""
@@ -124,6 +143,7 @@ class Plan:
             "format_version": FORMAT_VERSION,
             "verdict": self.verdict,
             "note": DISCLAIMER,
+            "notes": self.notes,
             "target": self.target.name.lower(),
             "capacity": self.target.capacity,
             "training": self.training,

@@ -1,4 +1,4 @@
-"""PopART's schedule. In each cycle every IPU runs all its stages once, and then waits for the slowest IPU."""
+"""The pipeline schedule. In each cycle every IPU runs all its stages once, and then waits for the slowest IPU."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a plan needs to know beside the graph."""
+"""A plan's settings: what it needs to know beside the graph."""
 
 from __future__ import annotations
 

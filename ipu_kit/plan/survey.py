@@ -1,4 +1,4 @@
-"""Measures every node of a finished graph."""
+"""Static profiling: the memory and work of every node of a finished graph."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from ipu_kit.plan.loads import Load
 from ipu_kit.plan.operators import backward_passes, forward_flops
 from ipu_kit.plan.replay import replayed_nodes
 from ipu_kit.plan.setup import Setup
+from ipu_kit.plan.stashes import Stashes
 from ipu_kit.plan.variables import add_variables
 
 # Given all the memory, a matmul's planner holds the operands twice, and small ones on several tiles each.
@@ -48,6 +49,8 @@ def survey(graph: Graph, setup: Setup) -> Survey:
     homes = positions if setup.pipelined else {node: node.placement.ipu for node in graph.nodes}
     backward = Backward(graph, buffers, with_gradient, replayed, homes)
     backward.add_to(loads, setup.row_share)
+    if setup.pipelined:
+        _add_stashes(Stashes(graph, buffers, positions, with_gradient, mode), positions, loads, setup)
     if not setup.training:
         for node, size in live_bytes(graph, buffers).items():
             loads[node].live = loads[node].rebuilt = size
@@ -66,6 +69,19 @@ def survey(graph: Graph, setup: Setup) -> Survey:
     add_variables(graph, setup, loads)
     keepers = {name: node for (name, _), node in backward.keepers.items()}
     return Survey(graph, loads, buffers, positions, with_gradient, keepers)
+
+
+def _add_stashes(stashes: Stashes, positions: dict[Node, int], loads: dict[Node, Load], setup: Setup) -> None:
+    """They replace what is kept in every stage but the last. A graph that is yet to be cut has no last stage."""
+    last = max(positions.values(), default=0)
+    stashing = {node for node in loads if setup.training and (positions[node] < last or last == 0)}
+    for node in stashing:
+        loads[node].kept = 0
+    for stash in stashes:
+        if stash.node in stashing and stash.depth == 2 * (last - positions[stash.node]) + 1:
+            loads[stash.node].kept += stash.size
+        elif stash.depth > 1:
+            loads[stash.node].stashed += stash.size * stash.depth
 
 
 def _add_work(graph: Graph, node: Node, load: Load, later_passes: int) -> None:

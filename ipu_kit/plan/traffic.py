@@ -1,4 +1,4 @@
-"""The tensors that are copied between IPUs."""
+"""Communication volume: the tensors that are copied between IPUs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Weights, constants, gradients and optimizer state, each charged to the first node that reads it."""
+"""Persistent memory: weights, constants, gradients and optimizer state, each charged to its first reader."""
 
 from __future__ import annotations
 

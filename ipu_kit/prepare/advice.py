@@ -1,4 +1,4 @@
-"""What `IpuStrategy.plan` does, and the memory verdict that `check` includes."""
+"""Memory planning: what `IpuStrategy.plan` does, and the verdict that `check` includes."""
 
 from __future__ import annotations
 
@@ -10,9 +10,19 @@ from typing import TYPE_CHECKING, Any
 from ipu_kit.errors import Problem, raise_problems
 from ipu_kit.graph.stages import ipus_used, stage_ipus
 from ipu_kit.plan.estimate import estimate, estimate_memory
-from ipu_kit.plan.levers import levers
+from ipu_kit.plan.memory_options import memory_options
 from ipu_kit.plan.report.wording import megabytes
-from ipu_kit.plan.result import DISCLAIMER, LIKELY_FITS, TOO_LARGE, Change, IpuMemory, Plan, verdict_of
+from ipu_kit.plan.result import (
+    DISCLAIMER,
+    LIKELY_FITS,
+    STREAMING_NOTE,
+    TOO_LARGE,
+    Change,
+    IpuMemory,
+    Plan,
+    verdict_of,
+    weights_exceed,
+)
 from ipu_kit.plan.setup import Setup
 from ipu_kit.prepare.auto_split import AutoSplit, trial_passes
 from ipu_kit.prepare.frontend import Lowered
@@ -68,6 +78,7 @@ def memory_problems(prepared: Prepared) -> list[Problem]:
         return []
     changes = _changes(prepared, setup, ipus, _on_fewest_ipus(prepared, setup))[:_CHANGES_IN_A_PROBLEM]
     fixes = [f"{change.description} (saves {megabytes(change.saves)})." for change in changes]
+    fixes += [STREAMING_NOTE] * weights_exceed(ipus, target.capacity)
     message = (
         f"The model is too large: {', '.join(needs)}, and a {target.name} has {megabytes(target.capacity)}."
     )
@@ -90,7 +101,9 @@ def _tolerated_problems(prepared: Prepared) -> list[Problem]:
 
 def _setup(prepared: Prepared) -> Setup:
     """A pipeline that is too shallow to train is planned with the least accumulation that would do."""
-    strategy = prepared.strategy.copy(auto_recomputation=prepared.given.auto_recomputation)
+    strategy = prepared.strategy.copy(
+        auto_recomputation=prepared.given.auto_recomputation, patterns=prepared.given.patterns
+    )
     if strategy.enable_pipelining and prepared.graph.training:
         least = StepShape.least_accumulation(len(stage_ipus(prepared.graph)))
         strategy.accumulation_factor = max(strategy.accumulation_factor, least)
@@ -130,16 +143,20 @@ def _changes(
     fullest = max(ipus, key=bound)
     changes = [
         Change(each.description, each.options, saves, verdict_of(each.ipus, capacity))
-        for each in filter(None, [*_with_each_lever(prepared, setup, fullest.ipu), split])
+        for each in filter(None, [*_with_each_option(prepared, setup, fullest.ipu), split])
         if (saves := bound(fullest) - max(map(bound, each.ipus))) > 0
     ]
     return sorted(changes, key=lambda change: -change.saves)
 
 
-def _with_each_lever(prepared: Prepared, setup: Setup, ipu: int) -> Iterator[_Outcome]:
-    for lever in levers(prepared.graph, setup, prepared.step.micro_batch_size, ipu):
-        strategy = setup.strategy.copy(**lever.options)
-        graph = trial_passes(strategy, prepared.lowered) if lever.changes_graph else prepared.graph
+def _with_each_option(prepared: Prepared, setup: Setup, ipu: int) -> Iterator[_Outcome]:
+    for option in memory_options(prepared.graph, setup, prepared.step.micro_batch_size, ipu):
+        strategy = setup.strategy.copy(**option.options)
+        graph = (
+            trial_passes(strategy, prepared.lowered, setup.optimizer)
+            if option.changes_graph
+            else prepared.graph
+        )
         if set(graph.problems) <= set(prepared.graph.problems):
-            memory = estimate_memory(graph, Setup(strategy, setup.optimizer, lever.row_share))
-            yield _Outcome(lever.description, lever.options, memory)
+            memory = estimate_memory(graph, Setup(strategy, setup.optimizer, option.row_share))
+            yield _Outcome(option.description, option.options, memory)

@@ -1,4 +1,4 @@
-"""Resolves `auto_split`: proposes cuts from one survey of the model, and checks them with the real passes."""
+"""Automatic partitioning: proposes cuts from one survey of the model, and checks them with the real passes."""
 
 from __future__ import annotations
 
@@ -18,14 +18,21 @@ from ipu_kit.plan.split.stage_chain import Shape
 from ipu_kit.plan.split.units import find_units, measure_units
 from ipu_kit.plan.survey import survey
 from ipu_kit.prepare.frontend import Lowered
-from ipu_kit.prepare.passes import annotate, effective_scopes, place, run_passes, transform
+from ipu_kit.prepare.passes import (
+    accumulate_tied_tables,
+    annotate,
+    effective_scopes,
+    place,
+    run_passes,
+    transform,
+)
 
 if TYPE_CHECKING:
     from ipu_kit.strategy import IpuStrategy
 
 _MOST_IPUS = 64  # in one replica
-# The splitter's figures are approximate at the cuts, so a proposal that misses is tried again with less room.
-_ROOMS = (1.0, 0.92, 0.8)
+# The splitter's figures are approximate at the cuts, so a proposal that misses is tried again with a margin.
+_MEMORY_MARGINS = (0.0, 0.08, 0.2)
 
 
 def resolve_auto_split(strategy: IpuStrategy, lowered: Lowered) -> tuple[IpuStrategy, list[Problem]]:
@@ -63,10 +70,10 @@ def without_values(graph: Graph) -> Graph:
     return replace(graph, weights={**graph.weights, **weights})
 
 
-def trial_passes(strategy: IpuStrategy, lowered: Graph) -> Graph:
+def trial_passes(strategy: IpuStrategy, lowered: Graph, optimizer: OptimizerSpec | None) -> Graph:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The real run gives them.
-        return run_passes(strategy, without_values(lowered))
+        return run_passes(strategy, without_values(lowered), optimizer)
 
 
 class AutoSplit:
@@ -78,7 +85,7 @@ class AutoSplit:
             self._units, uncut = find_units(
                 place(strategy, without_values(lowered)), effective_scopes(strategy)
             )
-            graph = transform(strategy, uncut, pipelined=False)
+            graph = accumulate_tied_tables(strategy, transform(strategy, uncut, pipelined=False), optimizer)
         self._width = ipus_used(graph)
         graph.nodes = [
             replace(node, placement=Placement(0, 0, node.placement.chunk_id)) for node in graph.nodes
@@ -98,9 +105,11 @@ class AutoSplit:
         if not 0 < shape.stages <= max(len(self._units), 1) or self._highest_pin + self._width > ipus:
             return None
         splitter = Splitter(self._units, shape, self._setup)
-        for room in _ROOMS:
+        for margin in _MEMORY_MARGINS:
             scopes = (
-                splitter.split(self._strategy.scopes, aim, room) if self._units else self._strategy.scopes
+                splitter.split(self._strategy.scopes, aim, 1 - margin)
+                if self._units
+                else self._strategy.scopes
             )
             if scopes is None:
                 break
@@ -115,7 +124,7 @@ class AutoSplit:
     def memory(self, strategy: IpuStrategy) -> list[IpuMemory]:
         key = repr(strategy.scopes)
         if key not in self._memory:
-            graph = trial_passes(strategy, self._lowered)
+            graph = trial_passes(strategy, self._lowered, self._setup.optimizer)
             self._memory[key] = estimate_memory(graph, replace(self._setup, strategy=strategy))
         return self._memory[key]
 

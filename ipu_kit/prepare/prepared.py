@@ -10,6 +10,8 @@ from ipu_kit.errors import ConfigError, Problem
 from ipu_kit.graph.ir import Graph, TensorType
 from ipu_kit.graph.recompute import automatic_mode
 from ipu_kit.graph.stages import ipus_used, stage_ipus
+from ipu_kit.graph.tied_tables import PATTERNS as TIED_PATTERNS
+from ipu_kit.graph.tied_tables import SPARSE
 from ipu_kit.optim.binding import BoundOptimizer
 from ipu_kit.optim.conversions import popart_dtype, popart_slots
 from ipu_kit.optim.popart_optimizer import describe_for_popart
@@ -30,7 +32,9 @@ if TYPE_CHECKING:
 class Prepared:
     """All that a backend needs. It can be compiled if `graph.problems` is empty."""
 
-    strategy: IpuStrategy  # with auto_split's cuts as scopes, and the auto_recomputation that the graph needs
+    strategy: (
+        IpuStrategy  # with auto_split's cuts as scopes, and the recomputation and patterns that it needs
+    )
     graph: Graph
     step: StepShape
     optimizer: BoundOptimizer | None
@@ -71,12 +75,14 @@ class Prepared:
 
 def prepare(strategy: IpuStrategy, lowered: Lowered, processes: int = 1) -> Prepared:
     resolved, split_problems = resolve_auto_split(strategy, lowered)
-    graph = run_passes(resolved, lowered.session_graph)
+    graph = run_passes(resolved, lowered.session_graph, lowered.optimizer.spec if lowered.optimizer else None)
     graph.problems += split_problems
     mode = automatic_mode(graph, strategy.auto_recomputation, pipelined=strategy.enable_pipelining)
     if mode is not None:
         resolved = resolved.copy(auto_recomputation=mode)
     graph.problems += state_problems(resolved, graph, processes)
+    if any(SPARSE in node.settings for node in graph.nodes):
+        resolved = resolved.copy(patterns={**resolved.patterns, **dict.fromkeys(TIED_PATTERNS, True)})
     settings = StateSettings.from_strategy(strategy, processes)
     prepared = Prepared(
         resolved,

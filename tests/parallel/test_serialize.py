@@ -58,3 +58,18 @@ def test_each_shard_is_serialised_on_its_own_ipu():
 def test_what_cannot_be_serialised_is_refused(model, scopes, message):
     with pytest.raises(ik.ConfigError, match=message):
         strategy(scopes=scopes).build(model(), model.batch()[:1])
+
+
+@pytest.mark.parametrize("mode", ["output_channels", "reducing_dim"])
+def test_the_weight_is_read_through_an_operator_that_keeps_its_update_whole(mode):
+    graph = train(SwiGLU(), scopes={"up": {"serialize": {"factor": 2, "mode": mode}}})
+    (matmul,) = [node for node in graph.node if attribute(node, "__serialize_matmul_mode")]
+    assert [node.op_type for node in graph.node if matmul.input[1] in node.output] == ["Concat"]
+    assert weight_shapes(graph, "up.weight") == [[12, 8]]
+
+
+def test_an_input_with_more_axes_than_popart_serialises_is_flattened():
+    model, x = torch.nn.Sequential(torch.nn.Linear(4, 6)), torch.randn(2, 3, 5, 4)
+    with strategy(scopes={"0": {"serialize": 2}}, micro_batch_size=2).build(model, (x,)) as session:
+        torch.testing.assert_close(session.run(x)["output"], model(x).detach())
+        assert [node.op_type for node in session.onnx_model.graph.node].count("Reshape") == 2

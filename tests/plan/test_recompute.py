@@ -134,7 +134,8 @@ def test_the_plan_of_a_pipeline_stashes_checkpoints_alone():
             0
         ]
 
-    assert first_ipu({}).activations == 8 * 3 * 2 * 110
+    # PopART stashes the ReLU's result, and again the next product's reshaped view of it.
+    assert first_ipu({}).activations == 8 * 3 * 2 * 210
     assert first_ipu(BLOCKS).activations == 8 * (3 * 2 * 10 + 100)
     assert first_ipu({}, auto_recomputation="Pipeline").activations == 8 * (3 * 10 + 100 + 10 + 100)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from support.cli import run_cli
-from support.plans import chain, plan_training
+from support.plans import chain, meta_chain, plan_training
 from support.small_models import emulated, mlp, rows
 from torch import nn
 
@@ -95,3 +95,19 @@ def test_the_command(tmp_path):
     assert all(words in page for words in ("Memory on each IPU", "Pipeline timeline", "Largest scopes"))
     data = run_cli("plan", JOB, small, "--json").json
     assert (data["verdict"], [stage["ipu"] for stage in data["stages"]]) == ("likely_fits", [0, 1, 2, 3])
+
+
+def test_weights_beyond_the_chip_are_said_to_be_our_limit():
+    model, example = meta_chain(20_000, 20_000), (torch.zeros(1, 20_000),)
+    plan = emulated().plan(model, example)
+    (problem,) = emulated().check(model, example)
+    for report in (" ".join(str(plan).split()), plan.to_html(), plan.to_dict()["notes"][0], problem.fix):
+        assert "can stream weights" in report
+    assert emulated().plan(meta_chain(8, 8), (torch.zeros(1, 8),)).notes == []
+
+
+def test_the_busy_share_of_shards_comes_with_its_assumption():
+    strategy = emulated(mesh=[2], scopes={"0": {"shard": {"weight": [0, -1]}}})
+    plan = strategy.plan(meta_chain(8, 8), (torch.zeros(1, 8),))
+    assert plan.busy_share == pytest.approx(0.5)
+    assert "take turns" in plan.notes[0]

@@ -43,6 +43,7 @@ def render_page(plan: Plan, title: str) -> str:
         _tag("header", _tag("h1", title), _verdict(plan.verdict)),
         _tag("p", wording.summary(plan)),
         _note(f"{wording.fewest_note(plan)} {DISCLAIMER}"),
+        *map(_note, plan.notes),
         *(_tag("p", f"A build would stop: {problem}", css="too_large") for problem in plan.problems),
         *(section(plan) for section in sections),
     )

@@ -70,6 +70,7 @@ def _parts(plan: Plan) -> Iterator[RenderableType]:
         f"Changes that help. {wording.saving_note(plan)}", ["<Change", "Saves", "<Then"], changes
     )
     yield Text(f"\n{wording.fewest_note(plan)}")
+    yield from map(Text, plan.notes)
     if plan.split is not None:
         yield Text(f"{wording.SPLIT_NOTE}\n")
         yield Segments([Segment(plan.scopes_yaml())])  # Unlike Text, it is never wrapped.

@@ -1,10 +1,10 @@
-"""A model's units as a `Chain`: what each run of them costs, and whether it fits."""
+"""Stage costs: a model's units as a `Chain`, with what each run of them costs and whether it fits."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -47,7 +47,8 @@ class StageChain:
         line = [units[index] for index in layout.line]
         visitors: dict[int, list[Load]] = defaultdict(list)
         for index, host in layout.guests.items():
-            visitors[host].append(units[index].load)
+            waiting = units[index].tied_gradients * (shape.stages + 1) * setup.pipelined
+            visitors[host].append(replace(units[index].load, stashed=waiting))
         loads = [_with_visitors(units[index].load, visitors[index]) for index in layout.line]
         self._sums = np.cumsum(
             [[0] * len(SUMS), *(_row(load, SUMS) for load in loads)], axis=0, dtype=float
@@ -108,7 +109,8 @@ class StageChain:
         load.rebuilt = load.rebuilt // self._shape.chunks
         if self._aim == LIKELY_FITS:
             entries = self._entries[start : end + 1] * self._shape.chunks
-            return upper_bound(load, depth * (load.kept + entries) + np.minimum(load.live, load.rebuilt))
+            stashes = depth * (load.kept + entries) + load.stashed
+            return upper_bound(load, stashes + np.minimum(load.live, load.rebuilt))
         least = np.minimum(load.least_live, load.rebuilt)
         least = depth * load.least_kept + least if depth > 1 else np.maximum(load.least_kept, least)
         return lower_bound(load, least, accumulating=self._setup.accumulating)

@@ -1,4 +1,4 @@
-"""Divides a model at every point where a `scopes` entry can cut it."""
+"""Cut points: divides a model wherever a `scopes` entry can cut it."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from ipu_kit.graph.ir import Graph, Node, Placement, Scope
 from ipu_kit.graph.placement import scopes_entered
 from ipu_kit.graph.scope_settings import LOSS_SCOPE, ScopeTable, Settings
+from ipu_kit.graph.tied_tables import SPARSE
 from ipu_kit.plan.loads import Load, combined
 from ipu_kit.plan.survey import Survey
 from ipu_kit.strategy.scope_patterns import split_path
@@ -26,6 +27,7 @@ class Unit:
     crossing: int = 0  # the bytes that a cut before it would copy
     entry: int = 0  # the part of those that no later node is charged for keeping
     tied_to: list[int] = field(default_factory=list)  # earlier units that read one of its weights
+    tied_gradients: int = 0  # the bytes of those weights' gradients that a pipeline would stash for them
 
 
 def find_units(graph: Graph, patterns: Mapping[str, Settings]) -> tuple[list[Unit], Graph]:
@@ -62,6 +64,9 @@ def measure_units(units: Sequence[Unit], found: Survey) -> None:
         ]
         for name in (*weights, *found.buffers.of((*node.inputs, *node.outputs))):
             visits[name].append(index)
+    lookups = [node.inputs[0] for node in found.graph.nodes if SPARSE in node.settings]
+    producers = found.buffers.producers
+    sparse = {producers[name].inputs[0] if name in producers else name for name in lookups}
     for index, unit in enumerate(units):
         unit.load = combined(loads[index])
     for name, indices in visits.items():
@@ -69,6 +74,8 @@ def measure_units(units: Sequence[Unit], found: Survey) -> None:
         if name in found.graph.weights:
             for index in set(indices) - {first}:
                 units[index].tied_to.append(first)
+                if name in found.with_gradient and name not in sparse:
+                    units[index].tied_gradients += found.buffers.size(name)
             continue
         size, keeper = found.buffers.size(name), found.keepers.get(name)
         for index in range(first + 1, max(indices) + 1):

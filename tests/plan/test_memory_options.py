@@ -1,4 +1,4 @@
-"""Each lever reaches PopART and moves the plan, and the advice holds when it is followed."""
+"""Each memory option reaches PopART and moves the plan, and the advice holds when it is followed."""
 
 import pytest
 import torch
@@ -32,7 +32,7 @@ def allocated(session, part):
     return popart.allocated_bytes(popart_session(session))[0][part]
 
 
-LEVERS = {
+OPTIONS = {
     "off chip": (
         {"optimizer_state_offchip": True},
         lambda session: state_location(session).storage == popart.TensorStorage.OffChip,
@@ -83,9 +83,9 @@ def before():
     return plan_training(chain(*WIDTHS), labelled(8, 128), **BASE).ipus[0]
 
 
-@pytest.mark.parametrize("name", LEVERS)
-def test_a_lever_reaches_popart_and_moves_the_plan(name, before):
-    options, has_arrived, expected = LEVERS[name]
+@pytest.mark.parametrize("name", OPTIONS)
+def test_a_memory_option_reaches_popart_and_moves_the_plan(name, before):
+    options, has_arrived, expected = OPTIONS[name]
     with build_training(chain(*WIDTHS), labelled(8, 128), **BASE, **options) as session:
         assert has_arrived(session)
     after = plan_training(chain(*WIDTHS), labelled(8, 128), **BASE, **options).ipus[0]

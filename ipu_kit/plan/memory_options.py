@@ -1,4 +1,4 @@
-"""The changes to a strategy that could save memory. Whether one does is found by planning again with it."""
+"""Memory options: changes to a strategy that could save memory. Planning again with one shows whether it does."""
 
 from __future__ import annotations
 
@@ -22,71 +22,75 @@ _SHARD_SHARE = 0.5  # of an IPU's memory, that one shard may take
 
 
 @dataclass(frozen=True)
-class Lever:
+class MemoryOption:
     description: str
     options: dict[str, Any]
     changes_graph: bool = False
     row_share: float = 1.0
 
 
-def levers(graph: Graph, setup: Setup, rows: int, ipu: int) -> Iterator[Lever]:
+def memory_options(graph: Graph, setup: Setup, rows: int, ipu: int) -> Iterator[MemoryOption]:
     """`rows` is the micro-batch size, and `ipu` the fullest IPU."""
     strategy = setup.strategy
     if any(graph.types[name].dtype == "float32" for name in graph.weights) and not strategy.enable_fp16:
-        yield Lever("Hold weights and activations in fp16: `enable_fp16: true`", {"enable_fp16": True}, True)
+        yield MemoryOption(
+            "Hold weights and activations in fp16: `enable_fp16: true`", {"enable_fp16": True}, True
+        )
     if rows > 1:
         factor = -(-strategy.accumulation_factor * rows // (rows // 2))
         options = {"micro_batch_size": rows // 2, "accumulation_factor": factor}
         description = (
             f"Use smaller micro-batches: `micro_batch_size: {rows // 2}`, `accumulation_factor: {factor}`"
         )
-        yield Lever(description, options, row_share=rows // 2 / rows)
-    yield from _training_levers(graph, setup) if setup.training else _inference_levers(graph, setup)
-    yield from _scratch_levers(graph, setup, ipu)
-    yield from _sharding_levers(graph, setup)
+        yield MemoryOption(description, options, row_share=rows // 2 / rows)
+    yield from _training_options(graph, setup) if setup.training else _inference_options(graph, setup)
+    yield from _scratch_options(graph, setup, ipu)
+    yield from _sharding_options(graph, setup)
 
 
-def _training_levers(graph: Graph, setup: Setup) -> Iterator[Lever]:
+def _training_options(graph: Graph, setup: Setup) -> Iterator[MemoryOption]:
     strategy = setup.strategy
     if not strategy.optimizer_state_offchip:
         description = "Keep optimizer state in streaming memory: `optimizer_state_offchip: true`"
-        yield Lever(description, {"optimizer_state_offchip": True})
+        yield MemoryOption(description, {"optimizer_state_offchip": True})
     if strategy.replicated_graph_count > 1 and not strategy.replicated_tensor_sharding:
         description = "Divide optimizer state among the replicas: `replicated_tensor_sharding: true`"
-        yield Lever(description, {"replicated_tensor_sharding": True})
+        yield MemoryOption(description, {"replicated_tensor_sharding": True})
     if setup.state_settings.accl1_type is None:
-        yield Lever(
+        yield MemoryOption(
             "Keep the optimizer's first state tensor in fp16: `accl1_type: fp16`", {"accl1_type": "FLOAT16"}
         )
     if setup.accumulating and setup.state_settings.accum_type is None:
-        yield Lever("Accumulate gradients in fp16: `accum_type: fp16`", {"accum_type": "FLOAT16"})
+        yield MemoryOption("Accumulate gradients in fp16: `accum_type: fp16`", {"accum_type": "FLOAT16"})
     if blocks := _repeated_blocks(graph):
         options = _with_setting(setup, blocks, recompute=True)
-        yield Lever(f"Recompute activations: `recompute: true` on {blocks}", options, True)
+        yield MemoryOption(f"Recompute activations: `recompute: true` on {blocks}", options, True)
 
 
-def _inference_levers(graph: Graph, setup: Setup) -> Iterator[Lever]:
+def _inference_options(graph: Graph, setup: Setup) -> Iterator[MemoryOption]:
     if not any(node.settings.get("quantize") for node in graph.nodes):
         options = _with_setting(setup, "**", quantize="int8")
-        yield Lever("Store matmul weights as integers: `quantize: int8` on **", options, True)
+        yield MemoryOption("Store matmul weights as integers: `quantize: int8` on **", options, True)
 
 
-def _scratch_levers(graph: Graph, setup: Setup, ipu: int) -> Iterator[Lever]:
+def _scratch_options(graph: Graph, setup: Setup, ipu: int) -> Iterator[MemoryOption]:
     nodes = [node for node in graph.nodes if node.placement.ipu == ipu and node.op in PRODUCTS | {"Gather"}]
     proportions = [node.attrs.get(memory_proportion.ATTRIBUTE, DEFAULT_MEMORY_PROPORTION) for node in nodes]
     if max(proportions, default=0) > _LOW_PROPORTION:
         description = f"Give matmuls less working memory: `available_memory_proportion: {_LOW_PROPORTION}`"
-        yield Lever(description, {"available_memory_proportion": _LOW_PROPORTION}, True)
+        yield MemoryOption(description, {"available_memory_proportion": _LOW_PROPORTION}, True)
     if not setup.strategy.enable_half_partial:
-        yield Lever("Keep partial sums in fp16: `enable_half_partial: true`", {"enable_half_partial": True})
+        yield MemoryOption(
+            "Keep partial sums in fp16: `enable_half_partial: true`", {"enable_half_partial": True}
+        )
     if scopes := _readers_of_largest_matrix(graph, nodes):
         description = (
             f"Run the largest layer in slices: `serialize: {_SERIAL_FACTOR}` on {' and '.join(scopes)}"
         )
-        yield Lever(description, _with_setting(setup, *scopes, serialize=_SERIAL_FACTOR), True)
+        yield MemoryOption(description, _with_setting(setup, *scopes, serialize=_SERIAL_FACTOR), True)
 
 
-def _sharding_levers(graph: Graph, setup: Setup) -> Iterator[Lever]:
+def _sharding_options(graph: Graph, setup: Setup) -> Iterator[MemoryOption]:
     """For a weight so large that no cut between layers can help."""
     whole = [name for name, weight in graph.weights.items() if weight.trainable or not setup.training]
     if setup.strategy.mesh or not whole:
@@ -108,7 +112,7 @@ def _sharding_levers(graph: Graph, setup: Setup) -> Iterator[Lever]:
             "num_ipus": None,
             **_with_setting(setup, scope, shard={parameter: mapping}),
         }
-        yield Lever(description, options, True)
+        yield MemoryOption(description, options, True)
 
 
 def _with_setting(setup: Setup, *patterns: str, **setting: Any) -> dict[str, Any]:

@@ -1,0 +1,80 @@
+"""What crosses between IPUs, in the forms that PopART's compiler needs."""
+
+from collections import defaultdict
+
+import pytest
+import torch
+from support.plans import assert_trains_like_torch
+from support.small_models import Forward, attributes, emulated, placements, rows
+from torch import nn
+
+import ipu_kit as ik
+
+PIPELINE = {"enable_pipelining": True, "accumulation_factor": 7, "micro_batch_size": 2}
+
+
+def linears(forward):
+    def make():
+        torch.manual_seed(0)
+        return Forward(forward, **{name: nn.Linear(6, 6) for name in "abcd"})
+
+    return make
+
+
+def places(model):
+    """The (ipu, stage) pairs in which each tensor is made or read."""
+    found = defaultdict(set)
+    for node in model.graph.node:
+        for name in (*node.input, *node.output):
+            found[name].add((attributes(node)["__ipu_number"], attributes(node).get("__pipeline_stage")))
+    return found
+
+
+@pytest.mark.parametrize("options", [{"micro_batch_size": 14}, PIPELINE])
+def test_each_ipu_has_its_own_constants(options):
+    make = linears(lambda m, x: m.b(m.a(x).cumsum(1) + 2).cumsum(1) + 2)
+    model = assert_trains_like_torch(make, rows(14), scopes={"b": {"ipu": 1}}, **options)
+    constants = [node.output[0] for node in model.graph.node if node.op_type == "Constant"]
+    assert constants
+    assert all(len({ipu for ipu, _ in places(model)[name]}) == 1 for name in constants)
+
+
+def test_under_recomputation_no_tensor_is_in_two_stages_of_one_ipu():
+    def forward(m, x):
+        mask = x.sigmoid()
+        return m.d(m.c(m.b(m.a(x) * mask) * mask) * mask) * mask
+
+    scopes = {"b": {"ipu": 1}, "c": {"ipu": 0}, "d": {"ipu": 1}}
+    model = assert_trains_like_torch(
+        linears(forward), rows(14), scopes=scopes, auto_recomputation="Pipeline", **PIPELINE
+    )
+    constants = {node.output[0] for node in model.graph.node if node.op_type == "Constant"}
+    for name, found in places(model).items():
+        assert name in constants or len({ipu for ipu, _ in found}) == len(found)
+
+
+def test_a_gradient_is_relayed_through_a_stage_that_has_none():
+    def forward(m, x):
+        early = m.a(x)
+        return m.c(m.b(x)) + early
+
+    def make():
+        model = linears(forward)()
+        model.b.requires_grad_(False)
+        return model
+
+    model = assert_trains_like_torch(make, rows(14), scopes={"b": {"ipu": 1}, "c": {"ipu": 2}}, **PIPELINE)
+    assert [attributes(node)["__ipu_number"] for node in model.graph.node if node.op_type == "Identity"] == [
+        1
+    ]
+
+
+@pytest.mark.parametrize(
+    ("ratio", "options", "first"),
+    [(0.0, {}, 1), (0.1, {}, 0), (0.0, {"enable_fp16": True, "enable_stochastic_rounding": True}, 0)],
+)
+def test_a_pipeline_with_a_random_seed_starts_on_ipu_0(ratio, options, first):
+    model = nn.Sequential(nn.Linear(6, 6), nn.Dropout(ratio), nn.Linear(6, 3))
+    strategy = emulated(scopes={"0": {"ipu": 1}, "2": {"ipu": 0}}, **PIPELINE, **options)
+    with strategy.build(model, rows(2), loss="cross_entropy", optimizer=ik.Optimizer("sgd")) as session:
+        assert (placements(session)["0"], placements(session)["2"]) == ({(first, 0)}, {(1 - first, 1)})

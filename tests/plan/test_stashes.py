@@ -1,0 +1,107 @@
+"""A pipeline's stashes: the plan against PopART's compiler, and the defaults that avoid the wasteful ones."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from support.plans import assert_trains_like_torch, build_training, plan_training, popart_session
+from support.small_models import Forward, attributes
+from support.stash_cases import stash_case
+from torch import nn
+
+import ipu_kit as ik
+
+RECORDED = json.loads((Path(__file__).parents[1] / "data" / "popart-stashes.json").read_text())
+RETURN = {"enable_pipelining": True, "accumulation_factor": 5, "micro_batch_size": 2}
+RETURN["scopes"] = {"body": {"ipu": 1}, "head": {"ipu": 0}}
+TABLE_BYTES = 64 * 8 * 4
+
+
+@pytest.mark.parametrize(("name", "mode"), [(name, mode) for name in RECORDED for mode in RECORDED[name]])
+def test_the_plan_has_the_compilers_stashes(name, mode):
+    strategy, arguments = stash_case(name, mode)
+    planned = {str(ipu.ipu): ipu.stashes for ipu in strategy.plan(**arguments).ipus if ipu.stashes}
+    assert planned == pytest.approx(RECORDED[name][mode], rel=0.15)
+
+
+def tied():
+    torch.manual_seed(0)
+    layers = {"embed": nn.Embedding(64, 8), "body": nn.Linear(8, 8), "head": nn.Linear(8, 64, bias=False)}
+    layers["head"].weight = layers["embed"].weight
+    return Forward(lambda m, ids: m.head(m.body(m.embed(ids))), **layers)
+
+
+def ids(rows=2):
+    return tuple(torch.randint(64, (2, rows), generator=torch.Generator().manual_seed(0)))
+
+
+def test_a_tied_tables_gradient_is_not_stashed():
+    assert plan_training(tied(), ids(), **RETURN).ipus[0].stashes == 5 * 2 * 4
+    assert_trains_like_torch(tied, ids(10), **RETURN)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "options"),
+    [
+        ("adam", {}),
+        ("rmsprop", {}),
+        ("adamw", {"patterns": {"TiedGather": False}}),
+        ("adamw", {"auto_recomputation": "NoRecompute"}),
+    ],
+)
+def test_it_is_where_poparts_patterns_would_fail_or_are_unwanted(optimizer, options):
+    assert plan_training(tied(), ids(), optimizer, **RETURN, **options).ipus[0].stashes > 3 * TABLE_BYTES
+
+
+def test_a_lookup_that_the_patterns_would_fail_on_is_shielded_from_them():
+    patterns = {"TiedGather": True, "TiedGatherAccumulate": True}
+    with build_training(tied(), ids(), "adam", patterns=patterns, **RETURN) as session:
+        (lookup,) = [node for node in session.onnx_model.graph.node if node.op_type == "Gather"]
+    assert attributes(lookup)["__exclude_patterns"] == [b"TiedGather"]
+
+
+@pytest.mark.parametrize(("accum_type", "reader"), [(None, "Cast"), ("fp16", "Gather")])
+def test_a_half_table_is_looked_up_in_its_accumulators_type(accum_type, reader):
+    with build_training(tied(), ids(), enable_fp16=True, accum_type=accum_type, **RETURN) as session:
+        readers = {node.op_type for node in session.onnx_model.graph.node if "embed.weight" in node.input}
+    assert readers == {reader, "Transpose"}
+
+
+@pytest.mark.parametrize(
+    ("product", "asked", "expected"),
+    [
+        (lambda m, x: m.body(x), None, "NoRecompute"),
+        (lambda m, x: x @ m.body.weight, None, "Pipeline"),
+        (lambda m, x: x @ m.body.weight.detach().T, None, "Pipeline"),
+        (lambda m, x: x @ m.body.weight, "NoRecompute", "NoRecompute"),
+    ],
+)
+def test_a_pipeline_recomputes_rather_than_stash_weights(product, asked, expected):
+    layers = {name: nn.Linear(8, 8) for name in ("embed", "body", "head")}
+    model = Forward(lambda m, x: m.head(product(m, m.embed(x))), **layers)
+    options = {**RETURN, "scopes": {"head": {"ipu": 1}}, "auto_recomputation": asked}
+    with build_training(model, (torch.zeros(2, 8), torch.zeros(2).long()), **options) as session:
+        assert popart_session(session)._blueprint.options.autoRecomputation.name == expected
+
+
+def test_dropout_in_a_stage_that_returns_keeps_its_mask():
+    def build(mode):
+        model = nn.Sequential(
+            nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 4000), nn.Dropout(0.25), nn.ReLU()
+        )
+        nn.init.zeros_(model[2].weight)
+        nn.init.ones_(model[2].bias)
+        scopes = {"1": {"ipu": 1}, "2": {"ipu": 0}, "4": {"ipu": 1}}
+        strategy = ik.IpuStrategy(device="emulator", **{**RETURN, "accumulation_factor": 7, "scopes": scopes})
+        return strategy.copy(auto_recomputation=mode).build(
+            model, (torch.zeros(2, 8), torch.zeros(2, 4000)), loss="mse", optimizer=ik.Optimizer("sgd")
+        )
+
+    with build("Pipeline") as session:
+        assert "Dropout" not in {node.op_type for node in session.onnx_model.graph.node}
+        # Three quarters of the ones survive, as 4/3.
+        loss = session.run(torch.zeros(14, 8), torch.zeros(14, 4000))["loss"].mean()
+    assert float(loss) == pytest.approx(4 / 3, rel=0.02)
+    with pytest.raises(ik.ConfigError, match="would draw others"):
+        build("Standard")
