@@ -16,6 +16,7 @@ from ipu_kit.graph.factors import stashes_weights
 from ipu_kit.graph.ir import Graph, Node, Scope
 from ipu_kit.graph.random_draws import draws_to_keep, with_repeatable_draws
 from ipu_kit.graph.scope_settings import ScopeTable, Settings
+from ipu_kit.graph.stages import stage_positions
 from ipu_kit.graph.tied_tables import SPARSE
 from ipu_kit.graph.transfers import KEEP_IDENTITY
 from ipu_kit.graph.updates import updates
@@ -43,6 +44,30 @@ def automatic_mode(graph: Graph, asked: str | None, *, pipelined: bool) -> str |
 def may_recompute_unasked(graph: Graph, asked: str | None) -> bool:
     """A pipeline does so where it would stash whole weights. A stage that reads a written buffer cannot run twice."""
     return asked is None and not updates(graph)
+
+
+def recompute_for_loss_scaling(graph: Graph, asked: str | None) -> Graph:
+    """A pipeline with automatic loss scaling needs it if the loss's IPU trains weights in several stages.
+
+    In any other mode PopART stashes the loss scale between them, and then finds no order for its operators.
+    """
+    loss = graph.producers().get(graph.loss or "")
+    if loss is None or automatic_mode(graph, asked, pipelined=True) == "Pipeline":
+        return graph
+    positions, consumers = stage_positions(graph), graph.consumers()
+    readers = [consumers[name] for name, weight in graph.weights.items() if weight.trainable]
+    firsts = [min(nodes, key=positions.__getitem__) for nodes in readers if nodes]
+    if len({positions[node] for node in firsts if node.placement.ipu == loss.placement.ipu}) < 2:
+        return graph
+    if may_recompute_unasked(graph, asked):
+        wishing = replace(loss, settings={**loss.settings, "recompute": True})
+        return replace(graph.copy(), nodes=[wishing if node is loss else node for node in graph.nodes])
+    message = (
+        f"The pipeline returns to IPU {loss.placement.ipu} for its loss. There PopART can scale the loss "
+        "automatically only with Pipeline recomputation."
+    )
+    fix = "Set auto_recomputation to 'Pipeline', or loss_scaling to a number."
+    return replace(graph.copy(), problems=[*graph.problems, Problem("config", message, fix)])
 
 
 def _wishes_recomputation(node: Node) -> bool:

@@ -13,7 +13,12 @@ from ipu_kit.graph.legalize import legalize
 from ipu_kit.graph.memory_proportion import set_memory_proportions
 from ipu_kit.graph.placement import assign_ipus
 from ipu_kit.graph.precision import LARGEST_HALF, read_own_precision, set_precision
-from ipu_kit.graph.recompute import automatic_mode, mark_recomputation, may_recompute_unasked
+from ipu_kit.graph.recompute import (
+    automatic_mode,
+    mark_recomputation,
+    may_recompute_unasked,
+    recompute_for_loss_scaling,
+)
 from ipu_kit.graph.scope_settings import LOSS_SCOPE, resolve_settings
 from ipu_kit.graph.stages import number_stages, start_on_ipu_0
 from ipu_kit.graph.streams import oversized_streams
@@ -45,6 +50,8 @@ def run_passes(strategy: IpuStrategy, lowered: Graph, optimizer: OptimizerSpec |
     )
     graph = accumulate_tied_tables(strategy, graph, optimizer)
     if strategy.enable_pipelining and not graph.problems:
+        if strategy.loss_scaling == "auto":
+            graph = recompute_for_loss_scaling(graph, strategy.auto_recomputation)
         mode = automatic_mode(graph, strategy.auto_recomputation, pipelined=True)
         graph = relay_through_stages(graph, recomputed=mode is not None)
     graph = constants_per_ipu(compile_in_quantized(annotate(strategy, graph)))

@@ -105,3 +105,17 @@ def test_dropout_in_a_stage_that_returns_keeps_its_mask():
     assert float(loss) == pytest.approx(4 / 3, rel=0.02)
     with pytest.raises(ik.ConfigError, match="would draw others"):
         build("Standard")
+
+
+def test_automatic_loss_scaling_recomputes_a_pipeline_that_returns():
+    def build(mode):
+        model = Forward(
+            lambda m, x: m.head(m.body(m.a(x))), **{name: nn.Linear(8, 8) for name in ("a", "body", "head")}
+        )
+        options = {"enable_fp16": True, "loss_scaling": "auto", "auto_recomputation": mode, **RETURN}
+        return build_training(model, (torch.zeros(2, 8), torch.zeros(2).long()), **options)
+
+    with build(None) as session:
+        assert popart_session(session)._blueprint.options.autoRecomputation.name == "Pipeline"
+    with pytest.raises(ik.ConfigError, match="only with Pipeline recomputation"):
+        build("NoRecompute")
