@@ -81,6 +81,7 @@ STAGES = {"hidden_sizes": [8, 16], "depths": [1, 1]}
 SPECIAL: dict[str, dict[str, Any]] = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 4},
     "codegen": {"n_head": 4},
+    "deepseek_v3": {"head_dim": 4},
     "mamba2": {"num_heads": 4},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     "bamba": {"mamba_n_heads": 4, "mamba_d_head": 8, "attn_layer_indices": [1]},

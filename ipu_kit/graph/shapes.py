@@ -52,6 +52,8 @@ def infer_types(op: str, domain: str, operands: Operands, count: int = 1) -> lis
     rule = (_GRAPHCORE_RULES if domain else _ONNX_RULES).get(op)
     if spec.operator(op, domain) is None or (domain and rule is None):
         raise Unsupported(f"The output types of {domain or spec.ONNX_DOMAIN} {op} are not known.")
+    if op == "Pad":  # PopART wants its value as float32 whatever is padded, which ONNX does not allow.
+        operands = Operands(operands.types[:2], operands.values[:2], operands.attrs)
     types = rule(operands) if rule else infer_with_onnx(op, spec.NEWEST_OPSET, operands, count)
     types = [types] if isinstance(types, TensorType) else types
     if len(types) < count:
