@@ -13,6 +13,7 @@ import torch
 from ipu_kit.capture.nesting import filled, flattened
 from ipu_kit.errors import ConfigError, ModelError, near_matches
 
+_MORE_THAN_AN_IPU = 10**9  # bytes
 _USUAL_TARGET_NAMES = ("target", "targets", "labels", "label", "y")
 
 
@@ -48,6 +49,8 @@ class Example:
         tensors = self.tensors
         sizes = first_axes({name: tuple(tensor.shape) for name, tensor in tensors.items()})
         if self.has_common_rows:
+            if rows and rows > sizes[0]:
+                _refuse_huge_inputs(tensors, rows)
             chosen = torch.arange(rows or sizes[0]) % sizes[0]
             return self.with_tensors({name: tensor[chosen] for name, tensor in tensors.items()})
         if rows is None:
@@ -78,6 +81,17 @@ def first_axes(shapes: Mapping[str, tuple[int, ...]]) -> list[int]:
     if not shapes or any(shape[:1] in ((), (0,)) for shape in shapes.values()):
         raise _no_batch_axis(shapes, "of a size above 0")
     return [shape[0] for shape in shapes.values()]
+
+
+def _refuse_huge_inputs(tensors: Mapping[str, torch.Tensor], rows: int) -> None:
+    """Repeating the example to such a size would exhaust the host before any check could speak."""
+    for name, tensor in tensors.items():
+        nbytes = rows * tensor[0].numel() * min(tensor.element_size(), 2)  # even in fp16
+        if nbytes > _MORE_THAN_AN_IPU:
+            raise ConfigError(
+                f"micro_batch_size is {rows:,}, so the input {name!r} alone would take {nbytes / 1e9:,.1f} GB "
+                "or more, which no IPU holds. Lower it, and raise accumulation_factor for a large batch."
+            )
 
 
 def common_rows(shapes: Mapping[str, tuple[int, ...]]) -> int:

@@ -16,6 +16,7 @@ import click
 
 from ipu_kit.cli._output import Report, fail, finish, logs_on_stderr
 from ipu_kit.errors import ConfigError
+from ipu_kit.host.memory import naming_host_memory
 from ipu_kit.job.signals import Stopped, handling_stop_signals
 
 Action = Callable[..., Report]
@@ -29,7 +30,7 @@ def reporting(action: Action) -> Callable[..., None]:
     @functools.wraps(action)
     def run(as_json: bool, show_traceback: bool, **arguments: Any) -> None:
         try:
-            with handling_stop_signals(_interrupt), logs_on_stderr():
+            with handling_stop_signals(_interrupt), logs_on_stderr(), naming_host_memory():
                 report = action(**arguments)
         except (Exception, KeyboardInterrupt) as error:
             if show_traceback:

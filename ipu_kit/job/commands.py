@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ipu_kit.errors import ConfigError, IpuKitError, MachineFault, Problem
+from ipu_kit.host.memory import naming_host_memory
 from ipu_kit.job import settings
 from ipu_kit.job.run_state import plan_run
 from ipu_kit.job.schema import Job
@@ -15,7 +16,8 @@ from ipu_kit.job.workload import Build, Workload, cache_report
 def check(job: Job, *, verify: bool = False) -> list[Problem]:
     """The problems of training, then those that only evaluation has."""
     try:
-        builds = Workload(job).builds()
+        with naming_host_memory():
+            builds = Workload(job).builds()
     except MachineFault:
         raise
     except IpuKitError as error:

@@ -89,7 +89,7 @@ def _load_weights(model: Any, checkpoint: Path) -> None:
             "--checkpoint needs a torch model. Give the checkpoint to the bundle's `infer` instead."
         )
     try:
-        model.load_state_dict(read_checkpoint(checkpoint).weights)
+        model.load_state_dict(read_checkpoint(checkpoint, mapped=True).weights)
     except RuntimeError as error:
         raise CheckpointError(f"The checkpoint {checkpoint} does not fit the model. {error}") from None
 

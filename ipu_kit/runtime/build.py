@@ -13,6 +13,7 @@ from ipu_kit.backends.preflight import preflight_problems
 from ipu_kit.errors import ConfigError, IpuKitError, Problem, raise_problems
 from ipu_kit.graph.ir import WRITTEN_PORT
 from ipu_kit.host.launch import Launch, current_launch
+from ipu_kit.host.memory import naming_host_memory, physical_memory
 from ipu_kit.prepare.advice import make_plan, memory_problems
 from ipu_kit.prepare.frontend import Lowered, capture, lower, value_problems
 from ipu_kit.prepare.prepared import Prepared, prepare
@@ -25,7 +26,10 @@ if TYPE_CHECKING:
     from ipu_kit.plan import Plan
     from ipu_kit.strategy import IpuStrategy
 
+_LARGEST_HOST = 1 << 41  # bytes. `check` does not know the host that will run the job.
 
+
+@naming_host_memory()
 def build(strategy: IpuStrategy, model: Any, inputs: Any = None, **arguments: Any) -> Session:
     request, launch = Request(model, inputs, **arguments), current_launch()
     strategy = _with_launchers_replicas(strategy, launch)
@@ -33,6 +37,8 @@ def build(strategy: IpuStrategy, model: Any, inputs: Any = None, **arguments: An
         prepared = prepare(strategy, lower(strategy, capture(strategy, request)), launch.world_size)
     problems = prepared.graph.problems or value_problems(prepared.graph, prepared.lowered, request)
     raise_problems([*problems, *preflight_problems(prepared)])
+    if strategy.device != "offline":
+        raise_problems(_step_size_problems(prepared, physical_memory()))
     return Session(prepared, open_backend(prepared, request, launch), request.module, launch)
 
 
@@ -52,6 +58,7 @@ def check(
             *in_data,
             *preflight_problems(prepared),
             *memory_problems(prepared),
+            *_step_size_problems(prepared, _LARGEST_HOST),
         ]
         return problems or (_verify(strategy, lowered) if verify else [])
     except IpuKitError as error:
@@ -82,6 +89,7 @@ def prepare_all_outputs(strategy: IpuStrategy, lowered: Lowered) -> Prepared:
     return prepare(strategy, replace(lowered, request=request, graph=graph, weighs_targets=False))
 
 
+@naming_host_memory()
 def _verify(strategy: IpuStrategy, lowered: Lowered) -> list[Problem]:
     prepared = on_one_emulated_micro_batch(prepare_all_outputs(strategy, lowered))
     return verify(prepared, lowered.request, lowered.example)
@@ -91,12 +99,23 @@ def _verify(strategy: IpuStrategy, lowered: Lowered) -> list[Problem]:
 def _listing_config_problems(strategy: IpuStrategy, request: Request) -> Iterator[None]:
     """Even where the model cannot be captured at all, the strategy's own faults are listed with it."""
     try:
-        yield
+        with naming_host_memory():
+            yield
     except IpuKitError as error:
         own = config_problems(strategy, training=request.training)
         if own:
             raise_problems(list(dict.fromkeys([*own, *_problems_of(error)])))
         raise
+
+
+def _step_size_problems(prepared: Prepared, memory: int) -> list[Problem]:
+    graph = prepared.graph
+    tensors = {port.tensor for port in (*graph.inputs, *graph.outputs)} & graph.types.keys()
+    needed = prepared.step.micro_batches * sum(graph.types[name].nbytes for name in tensors)
+    if needed <= memory:
+        return []
+    message = f"A step's inputs and outputs take {needed / 1e9:,.0f} GB, more than the host's memory."
+    return [Problem("config", message, f"Lower its rows, now {prepared.step}.")]
 
 
 def _problems_of(error: IpuKitError) -> list[Problem]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -35,6 +36,8 @@ class Checkpoint:
     weights: dict[str, torch.Tensor]
     optimizer_state: State | None = None
     meta: dict[str, Any] = field(default_factory=dict)
+    # For writing: the weights' values, a part at a time. `weights` then gives only their shapes and dtypes.
+    weight_parts: Iterable[Mapping[str, torch.Tensor]] | None = None
 
 
 def write_checkpoint(directory: str | os.PathLike[str], checkpoint: Checkpoint) -> None:
@@ -51,8 +54,7 @@ def write_checkpoint(directory: str | os.PathLike[str], checkpoint: Checkpoint) 
             meta["checksums"] = {name: file_checksum(staging / name) for name in (WEIGHTS, OPTIMIZER)}
             meta["checksums"][META] = index_checksum(meta, META)
             (staging / META).write_text(json.dumps(meta, indent=1) + "\n", encoding="utf-8")
-            for name in (WEIGHTS, OPTIMIZER):  # some versions of safetensors ignore the umask
-                shutil.copymode(staging / META, staging / name)
+            shutil.copymode(staging / META, staging / OPTIMIZER)  # safetensors may ignore the umask.
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"Cannot write the checkpoint {folder}: {error}") from error
 
@@ -62,16 +64,17 @@ def verify_checkpoint(directory: str | os.PathLike[str]) -> dict[str, Any]:
     return _callers_meta(_verified_meta(_as_path(directory)))
 
 
-def read_checkpoint(directory: str | os.PathLike[str]) -> Checkpoint:
+def read_checkpoint(directory: str | os.PathLike[str], *, mapped: bool = False) -> Checkpoint:
+    """`mapped` weights take no memory of their own, but depend on the file staying as it is."""
     import safetensors.numpy
     import safetensors.torch
 
     folder = _as_path(directory)
     meta = _verified_meta(folder)
     try:
-        mapped = safetensors.torch.load_file(str(current_file(folder, WEIGHTS)))
-        # Copies, so that nothing depends on the file staying as it is.
-        weights = {name: mapped.pop(name).clone() for name in list(mapped)}
+        weights = safetensors.torch.load_file(str(current_file(folder, WEIGHTS)))
+        if not mapped:
+            weights = {name: tensor.clone() for name, tensor in weights.items()}
         arrays = safetensors.numpy.load_file(str(current_file(folder, OPTIMIZER)))
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"Cannot read the checkpoint {folder}: {error}") from error
@@ -127,27 +130,51 @@ def _with_keys_kept(value: Any) -> Any:
 def _write_tensors(staging: Path, checkpoint: Checkpoint) -> None:
     import numpy as np
     import safetensors.numpy
-    import safetensors.torch
 
-    weights, storages = {}, set()
-    for name, tensor in checkpoint.weights.items():
-        tensor = tensor.detach().cpu().contiguous()
-        # safetensors refuses shared memory, and load_state_dict wants every name of a tied weight.
-        storage = tensor.untyped_storage()
-        is_shared = (
-            storage.data_ptr() in storages or storage.nbytes() != tensor.numel() * tensor.element_size()
-        )
-        weights[name] = tensor.clone() if is_shared else tensor
-        storages.add(storage.data_ptr())
-    # One metadata key a file: safetensors writes several in random order, and equal weights should be
-    # equal bytes. This one is what transformers looks for.
-    safetensors.torch.save_file(weights, str(staging / WEIGHTS), {"format": "pt"})
+    _write_weights(staging / WEIGHTS, checkpoint.weights, checkpoint.weight_parts or [checkpoint.weights])
     arrays = {
         f"{name}/{slot}": np.asarray(array, order="C")
         for name, slots in (checkpoint.optimizer_state or {}).items()
         for slot, array in slots.items()
     }
     safetensors.numpy.save_file(arrays, str(staging / OPTIMIZER), {"written_as": _MARK})
+
+
+def _write_weights(
+    path: Path, weights: Mapping[str, torch.Tensor], parts: Iterable[Mapping[str, torch.Tensor]]
+) -> None:
+    """A safetensors file. The library would want every tensor in memory at once, and no two of them tied."""
+    import torch
+
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}  # what transformers looks for
+    end = 0
+    for name in sorted(weights, key=lambda name: (-weights[name].element_size(), name)):  # so all are aligned
+        tensor = weights[name]
+        start, end = end, end + tensor.numel() * tensor.element_size()
+        header[name] = {
+            "dtype": _dtype_code(tensor.dtype),
+            "shape": list(tensor.shape),
+            "data_offsets": [start, end],
+        }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        first = file.write(len(text).to_bytes(8, "little") + text)
+        for part in parts:
+            for name, tensor in part.items():
+                file.seek(first + header[name]["data_offsets"][0])
+                if tensor.numel():
+                    file.write(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+
+
+@functools.lru_cache(maxsize=None)
+def _dtype_code(dtype: torch.dtype) -> str:
+    """Asked of the library, so that there is no table here to keep up."""
+    import safetensors.torch
+    import torch
+
+    ((_, described),) = safetensors.deserialize(safetensors.torch.save({"": torch.empty(1, dtype=dtype)}))
+    return described["dtype"]
 
 
 def _refuse_foreign_files(folder: Path) -> None:

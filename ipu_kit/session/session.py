@@ -16,6 +16,7 @@ from ipu_kit.capture.example import common_rows
 from ipu_kit.errors import ConfigError, DeviceError, ModelError, warn
 from ipu_kit.graph.precision import LARGEST_HALF
 from ipu_kit.host.launch import Launch
+from ipu_kit.host.memory import naming_host_memory
 from ipu_kit.optim.state import State, check_state
 from ipu_kit.prepare.prepared import Prepared
 from ipu_kit.quant import quantization_report
@@ -39,7 +40,7 @@ def _locked(method: _Method) -> _Method:
 
     @functools.wraps(method)
     def call(self: Session, /, *args: Any, **kwargs: Any) -> Any:
-        with self._lock:
+        with self._lock, naming_host_memory():
             return method(self, *args, **kwargs)
 
     return cast(_Method, call)
@@ -252,7 +253,7 @@ class Session:
         With `weights_only`, the optimizer, the step count and the seed stay as they are.
         """
         self._require_device()
-        checkpoint = read_checkpoint(directory)
+        checkpoint = read_checkpoint(directory, mapped=True)
         weights = self._weights.checked(checkpoint.weights)
         if self._optimizer and not weights_only:
             self._resume_training(self._optimizer, checkpoint.optimizer_state, checkpoint.meta)
@@ -286,13 +287,15 @@ class Session:
             "step": self.step,
             "extra": dict(extra),
         }
+        # Only the first rank goes on to write, so with others the weights cannot be read as they are written.
+        parts = self._weights.parts() if self._launch.world_size == 1 else list(self._weights.parts())
         if not self._optimizer:
-            return Checkpoint(self._weights.state_dict(), None, meta)
+            return Checkpoint(self._weights.placeholders(), None, meta, parts)
         self._optimizer.refresh()
         meta["optimizer"] = self._optimizer.bound.spec.to_dict()
         meta["loss_scaling"] = self.loss_scaling
         meta["device_state"] = self._backend.hidden_state()
-        return Checkpoint(self._weights.state_dict(), self._optimizer.read(), meta)
+        return Checkpoint(self._weights.placeholders(), self._optimizer.read(), meta, parts)
 
     def _resume_training(
         self, optimizer: OptimizerState, state: State | None, meta: Mapping[str, Any]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection, Iterator, Mapping
 from operator import attrgetter
 from typing import Any
 
@@ -16,6 +17,8 @@ from ipu_kit.graph.ir import Graph
 from ipu_kit.graph.precision import HalfRange
 from ipu_kit.graph.updates import updates
 from ipu_kit.optim.state import listing
+
+_VALUES_IN_A_PART = 1 << 25
 
 
 class Weights:
@@ -73,6 +76,26 @@ class Weights:
                 "Then look for NaN in the data, lower the learning rate, or under fp16 set loss_scaling='auto'."
             )
         return state
+
+    def placeholders(self) -> dict[str, torch.Tensor]:
+        """The state dict on the meta device."""
+        return {
+            alias: torch.empty(entry.shape, dtype=getattr(torch, entry.host_dtype), device="meta")
+            for name, entry in self._saved.items()
+            for alias in (name, *entry.aliases)
+        }
+
+    def parts(self) -> Iterator[dict[str, torch.Tensor]]:
+        """The state dict a part at a time, so that saving needs no whole copy."""
+        names: list[str] = []
+        values = 0
+        for name, entry in self._saved.items():
+            if names and values + math.prod(entry.shape) > _VALUES_IN_A_PART:
+                yield self.state_dict(names)
+                names, values = [], 0
+            names.append(name)
+            values += math.prod(entry.shape)
+        yield self.state_dict(names)
 
     def _is_broken(self, name: str, tensor: torch.Tensor) -> bool:
         """Whether it holds NaN, or more infinities than the model came with, as a mask does."""

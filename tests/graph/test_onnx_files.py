@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
+import onnx.parser
 import pytest
 from support.lowering import build, lowered, make_model, normal, ops, run
 
@@ -234,3 +235,14 @@ sys.stdout.buffer.write(onnx_export.to_onnx(graph).SerializeToString())"""
     command = [sys.executable, "-c", code, str(tmp_path / "m.onnx")]
     written = subprocess.check_output(command, env={**os.environ, "PYTHONHASHSEED": "1"})
     assert written == to_onnx(lowered(tmp_path / "m.onnx")).SerializeToString()
+
+
+@pytest.mark.parametrize("text", [b"block", b"Relu", b"rows"])
+def test_a_name_that_is_not_text_is_a_problem(text):
+    model = onnx.parser.parse_model(
+        '<opset_import: ["": 11]> g (float[2] rows) => (float[2] y) { y = Relu(rows) }'
+    )
+    model.graph.node[0].name = "/block/a"
+    damaged = model.SerializeToString().replace(text, b"\xef" + text[1:])
+    (problem,) = ik.IpuStrategy(device="emulator").check(damaged)
+    assert "is damaged" in problem.message

@@ -86,6 +86,7 @@ class PopartBackend:
         self._attached = False
         self._changes_variables = graph.training or bool(updates(graph))
         self._stale = False  # whether a step has put PopART's host copies out of date
+        self._downloaded = False  # since the last step or upload, so that reading in parts costs one download
         self._parked: dict[str, np.ndarray] = {}  # while detached: variables to upload on attaching
         self._random_state: dict[str, Any] = {"seed": first_seed(prepared, launch)}
         self._needs_broadcast = graph.training and launch.world_size > 1
@@ -119,6 +120,7 @@ class PopartBackend:
         if self._is_synthetic:
             for array in anchors.values():
                 array.fill(np.nan if array.dtype.kind == "f" else 0)
+        self._downloaded = False
         self._stale = self._changes_variables and not self._is_synthetic
         try:
             self._session.run(self._popart.PyStepIO(streams, anchors))
@@ -134,16 +136,19 @@ class PopartBackend:
         if not self._attached:
             return {name: self._parked[name].copy() for name in names}
         with translated_errors(self._popart, "Reading the weights"):
+            if not self._downloaded:
+                self._session.weightsToHost()
+                self._downloaded = True
             return read_variables(
                 self._popart, self._session, {name: self._variables[name] for name in names}
             )
 
     def write(self, arrays: Mapping[str, np.ndarray]) -> None:
         arrays = {
-            name: np.array(array, self._variables[name].dtype, order="C") for name, array in arrays.items()
+            name: np.asarray(array, self._variables[name].dtype, order="C") for name, array in arrays.items()
         }
         if not self._attached:
-            self._parked.update(arrays)
+            self._parked.update({name: array.copy() for name, array in arrays.items()})
             return
         # PopART uploads every variable from its host copies, which would roll the others back.
         others = self.read([name for name in self._variables if name not in arrays]) if self._stale else {}
@@ -151,6 +156,7 @@ class PopartBackend:
             self._upload({**others, **arrays})
 
     def _upload(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self._downloaded = False
         if arrays:
             self._session.writeWeights(self._popart.PyWeightsIO(dict(arrays)))
         if self._needs_broadcast:

@@ -54,10 +54,9 @@ def _differences(session: Any, names: set[str], expected: Mapping[str, list[Any]
 def read_variables(
     popart: ModuleType, session: Any, types: Mapping[str, TensorType]
 ) -> dict[str, np.ndarray]:
-    """Fresh arrays, each of which PopART is seen to have written to."""
+    """Fresh arrays from the last `weightsToHost`, each of which PopART is seen to have written to."""
     arrays = {name: np.empty(type_.shape, type_.dtype) for name, type_ in types.items()}
     unfilled = {name: array for name, array in arrays.items() if array.size}
-    session.weightsToHost()
     for mark in (0xA5, 0x5A):  # A true value may equal one mark, but not both.
         for array in unfilled.values():
             _first_bytes(array)[:] = mark
