@@ -81,7 +81,7 @@ def _default_key(key: str) -> str:
 
 
 def _type(name: str, settings: StateSettings) -> str:
-    if name == "accum_type" and settings.accumulation_factor == 1:
+    if name == "accum_type" and not settings.has_accumulators:
         # There is no accumulator. Told FLOAT, PopART would take an fp16 gradient for fp32 and skip the cast
         # before it removes the loss scale, so small gradients would vanish. UNDEFINED is the weight's type.
         return "UNDEFINED"

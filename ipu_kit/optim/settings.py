@@ -7,6 +7,7 @@ from typing import Any
 
 from ipu_kit.errors import ConfigError
 from ipu_kit.optim.spec import OptimizerSpec
+from ipu_kit.strategy.session_options import accumulates
 from ipu_kit.strategy.step import StepShape
 
 _STRATEGY_OPTIONS = (
@@ -38,6 +39,7 @@ class StateSettings:
     use_no_bias_optimizer: bool = False
     enable_fp16: bool = False
     accumulation_factor: int = 1
+    accumulates_once: bool = False  # with a factor of 1
     # By how much the update divides the gradient that reaches it. 1 with a running mean, or with no mean.
     summed_gradients: int = 1
     # PopTorch's use_combined_accum. It changes only the "poptorch" format: sessions keep a separate velocity.
@@ -49,7 +51,12 @@ class StateSettings:
         is_running = str(strategy.popart_options.get(_MEAN_STRATEGY)).endswith("Running")
         is_divided = strategy.gradient_reduction == "mean" and not is_running
         summed = StepShape.of(strategy).micro_batches_per_update * processes if is_divided else 1
+        options["accumulates_once"] = strategy.accumulation_factor == 1 and accumulates(strategy)
         return cls(summed_gradients=summed, **{k: v for k, v in options.items() if v is not None})
+
+    @property
+    def has_accumulators(self) -> bool:
+        return self.accumulation_factor > 1 or self.accumulates_once
 
     @property
     def fixed_loss_scale(self) -> float:

@@ -11,7 +11,7 @@ from ipu_kit.optim.settings import StateSettings
 from ipu_kit.optim.spec import OptimizerSpec
 from ipu_kit.plan.hardware import TARGETS, Target
 from ipu_kit.strategy import popart_types
-from ipu_kit.strategy.session_options import session_option_values
+from ipu_kit.strategy.session_options import accumulates, session_option_values
 from ipu_kit.strategy.step import StepShape
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class Setup:
 
     @cached_property
     def accumulating(self) -> bool:
-        return self.training and self.strategy.accumulation_factor > 1
+        return self.training and accumulates(self.strategy)
 
     @cached_property
     def target(self) -> Target:

@@ -87,7 +87,7 @@ def observe_gradients(prepared: Prepared, names: Sequence[str]) -> Prepared:
         streamed = list(bound.trained)
     elif GRAD_NORM in names:
         anchors[GLOBAL_NORM] = _SCALAR
-        final = [GLOBAL_NORM] if prepared.step.accumulation_factor > 1 else []
+        final = [GLOBAL_NORM] if settings.has_accumulators else []
         if settings.max_grad_norm in (None, float("inf")):
             settings = replace(prepared.state_settings, max_grad_norm=_NEVER_CLIPS)
             prepared = replace(prepared, state_settings=settings)
@@ -118,10 +118,10 @@ def _why_the_host_takes_the_norm(prepared: Prepared, settings: StateSettings) ->
         return "under sgd, PopART's norm includes a loss scale that varies"
     has_half = any(prepared.graph.types[name].dtype == "float16" for name in prepared.graph.weights)
     if "FLOAT16" in (settings.accum_type, settings.accl1_type, settings.accl2_type) or (
-        is_sgd and has_half and step.accumulation_factor == 1
+        is_sgd and has_half and not settings.has_accumulators
     ):
         return "PopART would take the norm in fp16, where it overflows"
-    if step.accumulation_factor > 1 and step.batches_per_step > 1:
+    if settings.has_accumulators and step.batches_per_step > 1:
         return "with accumulation, PopART returns the norm of only the last of batches_per_step updates"
     if strategy.enable_pipelining and str(requested_values(strategy).get(OUTER_SCHEDULE)).endswith("Serial"):
         return "PopART takes no norm under the Serial schedule of updates"

@@ -17,7 +17,7 @@ from ipu_kit.prepare.passes import default_precision, place
 from ipu_kit.strategy import popart_types
 from ipu_kit.strategy.paddle_aliases import as_paddle_value
 from ipu_kit.strategy.rules import ipus_per_replica
-from ipu_kit.strategy.session_options import requests
+from ipu_kit.strategy.session_options import requests, shards_over_replicas
 
 if TYPE_CHECKING:
     from ipu_kit.strategy import IpuStrategy
@@ -117,6 +117,11 @@ def poptorch_problems(strategy: IpuStrategy, graph: Graph, optimizer: BoundOptim
     problems = option_problems(strategy, training=graph.training)
     if optimizer is not None:
         problems += optimizer_problems(optimizer.spec, StateSettings.from_strategy(strategy))
+    if graph.training and strategy.accumulation_factor == 1 and shards_over_replicas(strategy):
+        message = "Tensors are sharded over the replicas, which under PopTorch needs gradient accumulation."
+        problems.append(
+            Problem("config", message, "Set accumulation_factor to 2 or more, or use runtime='popart'.")
+        )
     for scope in graph.scopes:
         faults = _scope_faults(scope, table, precision, recomputes)
         problems += [Problem("config", message, fix, str(scope)) for message, fix in faults]

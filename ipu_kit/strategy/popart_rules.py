@@ -9,6 +9,7 @@ from ipu_kit.strategy.session_options import (
     OUTER_SCHEDULE,
     STATE_SHARDING,
     STATE_STORAGE,
+    accumulates,
     derived_values,
     requested_values,
     requests,
@@ -184,7 +185,7 @@ def _lacking_partner(strategy: IpuStrategy, training: bool | None) -> Iterator[t
     clips = training and strategy.enable_pipelining and strategy.max_grad_norm  # which changes the default
     if values.get(merging) and values.get(OUTER_SCHEDULE, "" if clips else _SERIAL) == _SERIAL:
         yield f"{names[merging]} excludes the Serial {OUTER_SCHEDULE}.", "Set that to OverlapMemoryOptimized."
-    if not training or strategy.accumulation_factor == 1:
+    if not training or not accumulates(strategy):
         return
     sharding = STATE_SHARDING.replace("optimizerState", "accumulator")
     shards_state = strategy.replicated_tensor_sharding or values.get(STATE_SHARDING) == _SHARDED

@@ -42,6 +42,18 @@ def has_virtual_graphs(strategy: IpuStrategy, ipus_per_replica: int) -> bool:
     return ipus_per_replica > 1 or requested_values(strategy).get("numIOTiles", 0) > 0
 
 
+def shards_over_replicas(strategy: IpuStrategy) -> bool:
+    asked = "ReplicatedTensorSharding.On" in requested_values(strategy).values()
+    return strategy.replicated_graph_count > 1 and (strategy.replicated_tensor_sharding or asked)
+
+
+def accumulates(strategy: IpuStrategy) -> bool:
+    """Whether training has accumulators. Without them PopART crashes on the update of a sharded tensor."""
+    return strategy.accumulation_factor > 1 or (
+        strategy.runtime == "popart" and shards_over_replicas(strategy)
+    )
+
+
 def sharding_domains(values: Mapping[str, Any]) -> dict[str, Any]:
     """The options that keep each tensor's shards within one of several processes, whose host needs it whole."""
     if "ReplicatedTensorSharding.On" not in values.values():
@@ -63,7 +75,7 @@ def derived_values(
     is_placed = has_virtual_graphs(strategy, ipus_per_replica)
     return {
         "accumulationFactor": accumulation,
-        "enableGradientAccumulation": accumulation > 1,
+        "enableGradientAccumulation": training and accumulates(strategy),
         "replicatedGraphCount": strategy.replicated_graph_count,
         "enableReplicatedGraphs": strategy.replicated_graph_count > 1,
         "accumulationAndReplicationReductionType": f"ReductionType.{reduction.capitalize()}",

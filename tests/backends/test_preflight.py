@@ -2,9 +2,10 @@
 
 import onnx.parser
 import pytest
+import torch
 from support.option_variants import SETUPS, option_variants, trial, two_layers
 from support.popart_models import training_session
-from support.small_models import emulated
+from support.small_models import assert_same_state, eager_update, emulated
 
 import ipu_kit as ik
 from ipu_kit import emulator
@@ -58,6 +59,21 @@ def test_the_emulator_refuses_them_too(tmp_path):
 def test_options_that_poparts_compiler_was_seen_to_refuse(options):
     strategy, arguments = trial("pipeline", {"popart_options": options})
     assert [problem.kind for problem in strategy.check(**arguments)] == ["config"]
+
+
+def test_sharded_state_gets_the_accumulators_that_popart_needs(monkeypatch):
+    model, x, y = torch.nn.Linear(128, 64), torch.randn(4, 128), torch.randint(64, (4,))
+    strategy = emulated(replicated_graph_count=2, replicated_tensor_sharding=True, micro_batch_size=2)
+    arguments = {"loss": "cross_entropy", "optimizer": ik.Optimizer("sgd", lr=0.1, momentum=0.9)}
+    with strategy.build(model, (x, y), **arguments) as session:
+        session.run(x, y)
+        eager_update(model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9), x, y)
+        assert_same_state(session.state_dict(), model.state_dict())
+    (problem,) = strategy.copy(runtime="poptorch").check(model, (x, y), **arguments)
+    assert "accumulation_factor" in problem.fix
+    monkeypatch.setattr("ipu_kit.strategy.session_options.shards_over_replicas", lambda _: False)
+    with pytest.raises(ik.ModelError, match="needs enableGradientAccumulation"):
+        strategy.build(model, (x, y), **arguments)
 
 
 def test_io_tiles_turn_virtual_graphs_on_for_one_ipu():

@@ -121,7 +121,8 @@ class Blueprint:
     def _make_updater(self, optimizer: Optimizer, weights: dict[str, Variable]) -> Updater:
         options, trained = self.options, {name: weights[name].of_group(0) for name in self.graph.trained}
         updater = Updater(optimizer, trained, _reduction(options))
-        option_rules.check_merged_updates(options, optimizer, any(updater.state.values()))
+        sizes = [each.initial.size for state in updater.state.values() for each in state.values()]
+        option_rules.check_updates(options, optimizer, sizes)
         for name in trained:
             summed = updater.reduces_over_all_replicas(name) and options.enableGradientAccumulation
             if len(weights[name].groups) > 1 and (updater.clipping or summed):

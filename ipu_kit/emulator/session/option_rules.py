@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ipu_kit.emulator.devices import DeviceInfo, is_ipu_target
 from ipu_kit.emulator.enums import (
     AccumulateOuterFragmentSchedule,
     BatchSerializationMethod,
     BatchSerializationTransformContext,
     MergeVarUpdateType,
+    ReplicatedTensorSharding,
     VirtualGraphMode,
 )
 from ipu_kit.emulator.exceptions import NotEmulatedError, popart_exception, poplar_exception
@@ -91,12 +94,24 @@ def _check_distribution(options: SessionOptions) -> None:
     )
 
 
-def check_merged_updates(options: SessionOptions, optimizer: Optimizer, has_state: bool) -> None:
+def check_updates(options: SessionOptions, optimizer: Optimizer, state_sizes: Sequence[int]) -> None:
+    """`state_sizes` counts the elements of each tensor of the optimizer's state."""
+    settings, weights = options.optimizerStateTensorLocationSettings, options.weightTensorLocationSettings
+    sharded = [
+        each.location.replicatedTensorSharding is ReplicatedTensorSharding.On for each in (settings, weights)
+    ]
+    is_large = max(state_sizes, default=0) >= settings.minElementsForReplicatedTensorSharding
+    is_inline = not options.enableGradientAccumulation and options.executionPhaseSettings.phases < 2
+    if sharded == [True, False] and is_large and is_inline and options.getGlobalReplicationFactor() > 1:
+        # PopART dies with "map::at" as it gathers the updated weight.
+        raise popart_exception(
+            "Sharded optimizer state beside whole weights needs enableGradientAccumulation."
+        )
     if options.mergeVarUpdate is MergeVarUpdateType.Off:
         return
     if not isinstance(optimizer, SGD):
         raise popart_exception("mergeVarUpdate can merge only the updates of SGD.")
-    if has_state:
+    if state_sizes:
         raise NotEmulatedError(
             "mergeVarUpdate with momentum, which names the velocity after the joined weights,"
         )
