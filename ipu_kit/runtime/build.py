@@ -18,7 +18,7 @@ from ipu_kit.prepare.advice import make_plan, memory_problems
 from ipu_kit.prepare.frontend import Lowered, capture, lower, value_problems
 from ipu_kit.prepare.prepared import Prepared, prepare
 from ipu_kit.prepare.request import Request
-from ipu_kit.runtime.verify import on_one_emulated_micro_batch, verify
+from ipu_kit.runtime.verify import verify_on_emulator
 from ipu_kit.session.session import Session
 from ipu_kit.strategy.rules import config_problems
 
@@ -91,8 +91,7 @@ def prepare_all_outputs(strategy: IpuStrategy, lowered: Lowered) -> Prepared:
 
 @naming_host_memory()
 def _verify(strategy: IpuStrategy, lowered: Lowered) -> list[Problem]:
-    prepared = on_one_emulated_micro_batch(prepare_all_outputs(strategy, lowered))
-    return verify(prepared, lowered.request, lowered.example)
+    return verify_on_emulator(prepare_all_outputs(strategy, lowered), lowered.request, lowered.example)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import numpy as np
 
 from ipu_kit.errors import Problem
 from ipu_kit.graph.ir import Node
-from ipu_kit.graph.precision.values import HALF, LARGEST_HALF, SMALLEST_NORMAL_HALF, magnitude
+from ipu_kit.graph.precision.values import HALF, LARGEST_HALF, MOVES, SMALLEST_NORMAL_HALF, magnitude
 from ipu_kit.runtime.measurement import Measurement, Summary
 
 TOLERANCE = 3e-2  # of an output's largest value
@@ -148,7 +148,8 @@ def _symptoms(
     drifts = []
     for node, sources, results in steps:
         before = max((errors.get(name, 0.0) for name in sources), default=0.0)
-        subject = f"{'A gradient' if backward else 'The result'} of {node.op}"
+        subject = "A gradient" if backward else "A result"
+        subject += "" if node.op in MOVES else f" of {node.op}"
         for name in filter(pairs.__contains__, results):
             reach = f"{pairs[name][1].peak * scale:.3g}" + (
                 f" at a loss scale of {scale:g}" if backward else ""

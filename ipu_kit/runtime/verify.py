@@ -52,17 +52,17 @@ class _Tolerance:
 def verify_on_emulator(prepared: Prepared, request: Request, example: Example | None) -> list[Problem]:
     """Compare the graph in fp32 with eager PyTorch, and then its fp16 with that, to tell the two faults apart."""
     if not has_half(prepared.graph):
-        return verify(on_one_emulated_micro_batch(prepared), request, example)
+        return verify(_on_one_emulated_micro_batch(prepared), request, example)
     if example is None:
         raise ConfigError("Comparing fp16 with fp32 needs data to run on. Pass an example as `inputs`.")
     wide = in_fp32(prepared)
     problems = (
-        verify(on_one_emulated_micro_batch(wide), request, example) if request.module is not None else []
+        verify(_on_one_emulated_micro_batch(wide), request, example) if request.module is not None else []
     )
     return problems or half_problems(prepared, wide.graph, example)
 
 
-def on_one_emulated_micro_batch(prepared: Prepared) -> Prepared:
+def _on_one_emulated_micro_batch(prepared: Prepared) -> Prepared:
     """The same graph, without the batching that would only repeat the comparison, or a device to wait for."""
     kept = ("custom_ops", "patterns", "loss_scaling")
     strategy = IpuStrategy(
@@ -183,7 +183,7 @@ def _first_different_scope(
         probe.graph, outputs=[*probe.graph.outputs, *(Port(f"@{name}", name, "") for name in tensors)]
     )
     first = _split(example, probe.step.micro_batches)[0]
-    results, _ = _run(on_one_emulated_micro_batch(replace(probe, graph=anchored)), request, first)
+    results, _ = _run(_on_one_emulated_micro_batch(replace(probe, graph=anchored)), request, first)
     for path, expected in reference.module_results:
         candidates = [
             results[f"@{name}"] for name in exits[path] if probe.graph.types[name].shape == expected.shape

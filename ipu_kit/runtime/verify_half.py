@@ -141,7 +141,7 @@ class _Search:
     def _fix(self, paths: Sequence[Path], scale: float, first: float, is_automatic: bool) -> str:
         if self._differs(paths, scale, _COMPARISONS):
             return "No `scopes` block was found that mends this. Run the model in fp32."
-        changes = [f"set `loss_scaling: {scale:.0f}`" if scale >= 1 else f"set `loss_scaling: {scale:.12f}`"]
+        changes = [f"set `loss_scaling: {np.format_float_positional(float(scale), trim='-')}`"]
         changes = [] if scale == first or is_automatic else changes
         if paths:
             changes.append(f"add `scopes: {json.dumps(self._block(paths))}`")

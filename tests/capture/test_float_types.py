@@ -9,6 +9,8 @@ from support.small_models import Forward, emulated, mlp, rows
 from torch import nn
 
 import ipu_kit as ik
+from ipu_kit.capture.bundle import Bundle
+from ipu_kit.prepare.export import export_bundle
 
 HALF, FLOAT = TensorProto.FLOAT16, TensorProto.FLOAT
 
@@ -173,3 +175,10 @@ def test_a_float64_input_is_promoted_as_in_torch_and_converted_for_a_layer():
     model = Forward(lambda m, x: (x * m.layer.bias, m.layer(x)), layer=nn.Linear(2, 2))
     with emulated().build(model, (x := torch.ones(1, 2).double(),)) as session:
         assert [each.dtype for each in session.run(x).values()] == [torch.float64, torch.float32]
+
+
+def test_a_bundle_keeps_the_models_own_dtypes(tmp_path):
+    model, x = scaled(lambda h: (h * 1000, h.float() * 1000)), torch.full((2, 4), 100.0).half()
+    export_bundle(emulated(), model, (x,), tmp_path)
+    with emulated().build(Bundle(tmp_path), (x,)) as session:
+        torch.testing.assert_close(tuple(session.run(x).values()), model(x))

@@ -120,6 +120,8 @@ def test_a_guard_holds_where_a_function_saturates(loss):
         lambda h: h * torch.rsqrt(h.pow(2).mean(1, keepdim=True) + 1e-12),
         lambda h: functional.cosine_similarity(h, h.roll(1, 1) + 1).unsqueeze(1),
         lambda h: functional.layer_norm(h, [8], eps=1e-12),
+        lambda h: functional.layer_norm(functional.layer_norm(h, [8]) * h.new_tensor(range(8)), [8]),
+        lambda h: 100 * h * torch.rsqrt(h.pow(2).mean(1, keepdim=True) + 1e-6),
         lambda h: (h.abs() + 1e-10).log() * (h != 0),
         lambda h: (h.relu().sum(1, keepdim=True) + 1e-12).sqrt(),
     ],

@@ -19,36 +19,45 @@ from ipu_kit.graph.precision.values import MOVES, Values
 
 _LARGEST_EPSILON = 1e-3
 _LARGEST_GAIN = 2048.0  # Beyond it, little of fp16's range is left for the gradient and the loss scale.
+# Padding cancels its gradient whatever the weights are, so there the usual epsilon of 1e-5 is handled too.
+_LARGEST_GAIN_OF_PADDING = 128.0
 _KEEP_ZERO = MOVES | ops.POOLS | ops.REDUCTIONS | {"Abs", "Dropout", "Gelu", "GeluErf", "LeakyRelu", "Neg"}
-_KEEP_ZERO |= {"Div", "Scale", "Swish", "Tanh"}
+_KEEP_ZERO |= {"Div", "Relu", "Scale", "Swish", "Tanh"}
 
 
 def norms_of_zero_rows(values: Values) -> set[Node]:
     """The normalisations whose epsilon is too small for fp16, where a whole row may be zero."""
-    graph = values.graph
-    zero = {port.tensor for port in graph.inputs}
-    zero.update(name for name, size in values.sizes.items() if not size)
-    nodes = set()
-    for node in graph.nodes:
-        is_zero = [name in zero for name in values.operands[node]]
-        if node.op in ops.NORMS:
-            if is_zero[0] and node.attrs.get("epsilon", 1e-5) < _LARGEST_GAIN**-2:
-                nodes.add(node)
-        elif _may_be_zero(graph, node, is_zero):
-            zero.update(node.outputs)
+    graph, nodes = values.graph, set()
+    possible, padded = _zero_rows(values, only_padding=False), _zero_rows(values, only_padding=True)
+    has_gradient = tensors_with_gradients(graph) if graph.training else set()
+    for node in (node for node in graph.nodes if node.op in ops.NORMS):
+        x, gain = node.inputs[0], (node.attrs.get("epsilon") or 1e-5) ** -0.5
+        is_layer_norm = node.op == "GroupNormalization" and len(graph.types[x].shape) == 2
+        is_padded = is_layer_norm and x in padded and x in has_gradient
+        if x in possible and gain > (_LARGEST_GAIN_OF_PADDING if is_padded else _LARGEST_GAIN):
+            nodes.add(node)
     return nodes
 
 
-def _may_be_zero(graph: Graph, node: Node, is_zero: list[bool]) -> bool:
-    if node.op == "Relu" or not is_zero:
-        return True
-    if node.op in ops.GATHERS:  # A table may have a row of zeros for padding.
-        return is_zero[0] or node.inputs[1] not in graph.constants
-    if node.op in ops.PRODUCTS:
-        return any(is_zero[:2]) and all(is_zero[2:])
-    if node.op in ("Mul", "Where"):
+def _zero_rows(values: Values, *, only_padding: bool) -> set[str]:
+    """The tensors that may have a row of zeros: from an input or a mask, or else also from a Relu or a table."""
+    graph = values.graph
+    zero = {port.tensor for port in graph.inputs}
+    zero.update(name for name, size in values.sizes.items() if not size)
+    for node in graph.nodes:
+        is_zero = [name in zero for name in values.operands[node]]
+        makes_zeros = node.op == "Relu" or (node.op in ops.GATHERS and node.inputs[1] not in graph.constants)
+        if not is_zero or (makes_zeros and not only_padding) or _keeps_zero(node.op, is_zero):
+            zero.update(node.outputs)
+    return zero
+
+
+def _keeps_zero(op: str, is_zero: list[bool]) -> bool:
+    if op in ops.PRODUCTS or op == "GroupNormalization":  # The third operand is the bias.
+        return is_zero[0] and all(is_zero[2:])
+    if op in ("Mul", "Where"):
         return any(is_zero)
-    return all(is_zero) if node.op in ("Add", "Concat", "Sub") else node.op in _KEEP_ZERO and is_zero[0]
+    return all(is_zero) if op in ("Add", "Concat", "Sub") else op in _KEEP_ZERO and is_zero[0]
 
 
 def bound_gradients(values: Values, half: Container[Node]) -> Graph:
@@ -57,14 +66,18 @@ def bound_gradients(values: Values, half: Container[Node]) -> Graph:
     norms = norms_of_zero_rows(values)
     if not at_guard and not norms:
         return graph
-    emitter, has_gradient = Emitter(graph), tensors_with_gradients(graph)
+    emitter, padded = Emitter(graph), _zero_rows(values, only_padding=True)
+    largest_gains = {
+        name: _LARGEST_GAIN_OF_PADDING if name in padded else _LARGEST_GAIN
+        for name in tensors_with_gradients(graph)
+    }
     for node in graph.nodes:
         inputs = [Value(emitter.at(node), name) for name in node.inputs]
         if node in half and node in norms and node.op != "BatchNormalization":
-            if node.inputs[0] in has_gradient:
-                inputs[0] = _scaled_zero_rows(inputs[0], node.attrs["epsilon"])
+            if node.inputs[0] in largest_gains:
+                inputs[0] = _scaled_zero_rows(inputs[0], node.attrs.get("epsilon") or 1e-5)
         elif node in half and not at_guard.keys().isdisjoint(node.inputs):
-            inputs = _bounded(values, node, inputs, at_guard, has_gradient)
+            inputs = _bounded(values, node, inputs, at_guard, largest_gains)
         names = tuple(each.name for each in inputs)
         emitter.keep(node if names == node.inputs else replace(node, inputs=names))
     return graph if len(emitter.graph.nodes) == len(graph.nodes) else emitter.graph
@@ -76,25 +89,27 @@ def _scaled_zero_rows(x: Value, epsilon: float) -> Value:
 
 
 def _bounded(
-    values: Values, node: Node, inputs: list[Value], at_guard: dict[str, float], has_gradient: Container[str]
+    values: Values,
+    node: Node,
+    inputs: list[Value],
+    at_guard: dict[str, float],
+    largest_gains: dict[str, float],
 ) -> list[Value]:
+    """`largest_gains` has an entry for each tensor with a gradient."""
     if node.op in ("Div", "Mul"):
         # Zero times any factor is zero, so there the gradient may pass as through a factor of 1.
         index = 1 if node.op == "Div" or node.inputs[1] in at_guard else 0
         x, factor = inputs[1 - index], inputs[index]
         gain = at_guard.get(factor.name, 1.0) ** (-1 if node.op == "Div" else 1)
-        if gain > _LARGEST_GAIN and x.name in has_gradient and x.name not in at_guard:
+        largest = largest_gains.get(x.name, math.inf)
+        if gain > largest and x.name not in at_guard:
             size = factor.detach().op("Abs")
-            steep = (
-                size.op("Less", 1 / _LARGEST_GAIN) if node.op == "Div" else size.op("Greater", _LARGEST_GAIN)
-            )
+            steep = size.op("Less", 1 / largest) if node.op == "Div" else size.op("Greater", largest)
             inputs[index] = (steep & x.equals(0)).where(1, factor)
         return inputs
     x, power = inputs[0], 0.0 if node.op == "Log" else _exponent(values, node)
-    has_pole = (
-        power is not None and 0 <= power < 1 and at_guard.get(x.name, 1.0) ** (power - 1) > _LARGEST_GAIN
-    )
-    if has_pole and x.name in has_gradient:
+    gain = at_guard.get(x.name, 1.0) ** (power - 1) if power is not None and 0 <= power < 1 else 1.0
+    if gain > _LARGEST_GAIN and x.name in largest_gains:
         inputs[0] = x.op("Less", 1.002 * at_guard[x.name]).where(x.detach(), x)
     return inputs
 
