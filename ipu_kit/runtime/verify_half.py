@@ -36,7 +36,7 @@ Compare = Callable[[Measurement, Measurement], "symptoms.Difference | None"]
 def in_fp32(prepared: Prepared) -> Prepared:
     # A pattern of our own comes last, and so wins.
     strategy = _with(prepared.strategy, {"**.**": {"precision": "fp32"}}, 1.0)
-    graph = run_passes(strategy, prepared.lowered)
+    graph = run_passes(strategy, prepared.lowered, None)
     return replace(prepared, strategy=strategy, graph=graph, state_settings=StateSettings())
 
 
@@ -110,7 +110,7 @@ class _Search:
 
     def _run(self, paths: Sequence[Path], scale: float, *, inside: bool = False) -> Measurement:
         strategy = _with(self._prepared.strategy, self._block(paths), scale)
-        return measure(run_passes(strategy, self._prepared.lowered), self._inputs, scale, inside=inside)
+        return measure(run_passes(strategy, self._prepared.lowered, None), self._inputs, scale, inside=inside)
 
     def _differs(self, paths: Sequence[Path], scale: float, comparisons: Sequence[Compare]) -> bool:
         run = self._run(paths, scale)
