@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ipu_kit.errors import ConfigError, ModelError
+from ipu_kit.graph.row_masks import TOKEN_COUNT, TOKEN_MEAN
 from ipu_kit.parallel.exchange import global_gather, global_scatter, share, world_size
 from ipu_kit.strategy import NameScopeHelper
 
@@ -107,7 +108,10 @@ class MixtureOfExperts(nn.Module):
             routes, balance_loss = self._route(
                 scores.to(torch.promote_types(scores.dtype, torch.float32)), count
             )
-            dropped = (~routes.kept).long().sum()
+            turned_away = (~routes.kept).float().reshape(count, self.top_k)
+            with NameScopeHelper(TOKEN_COUNT):
+                by_choice = turned_away.sum(dim=0)
+            dropped = by_choice.long().sum()
         results = (
             self._run_in_slots(tokens, routes) if torch.jit.is_tracing() else self._run_ragged(tokens, routes)
         )
@@ -132,8 +136,9 @@ class MixtureOfExperts(nn.Module):
         queues = chosen.sum(dim=1).cumsum(dim=0) - 1
         slot = (chosen * queues.unsqueeze(1)).sum(dim=2).long().reshape(-1)
         kept = slot < self.slots(count)
-        load = is_first.to(scores.dtype).sum(dim=0) / max(count, 1)
-        balance_loss = (load * probabilities.sum(dim=0)).sum() * (self.num_experts / max(count, 1))
+        with NameScopeHelper(TOKEN_MEAN):
+            firsts, total = is_first.to(scores.dtype).sum(dim=0), probabilities.sum(dim=0)
+        balance_loss = (firsts / max(count, 1) * total).sum() * (self.num_experts / max(count, 1))
         return _Routes(
             choices.reshape(-1), slot, kept, weight.reshape(-1) * kept.to(scores.dtype)
         ), balance_loss

@@ -20,6 +20,7 @@ from ipu_kit.graph.losses import LOSS_OUTPUT, add_named_loss, use_own_loss
 from ipu_kit.graph.means import weigh_means
 from ipu_kit.graph.precision import HalfRange
 from ipu_kit.graph.prune import prune
+from ipu_kit.graph.row_masks import mask_rows
 from ipu_kit.graph.streams import index_ranges
 from ipu_kit.optim.binding import BoundOptimizer
 from ipu_kit.prepare.observe import add_scope_outputs
@@ -50,6 +51,7 @@ class Lowered:
     example: Example | None
     optimizer: BoundOptimizer | None
     weighs_targets: bool = False
+    masks_rows: bool = False
 
     @cached_property
     def session_graph(self) -> Graph:
@@ -62,6 +64,8 @@ class Lowered:
         elif request.training and graph.loss is None:
             graph = use_own_loss(graph)
         graph = _select_outputs(_in_example_order(graph, self.example), request, observed)
+        if self.masks_rows and not graph.problems:
+            graph = mask_rows(graph)
         return weigh_means(graph) if self.weighs_targets and not graph.problems else graph
 
 
@@ -113,7 +117,10 @@ def lower(strategy: IpuStrategy, captured: Captured) -> Lowered:
         problems = poptorch_problems(strategy, graph, captured.optimizer)
         graph = replace(graph, problems=[*graph.problems, *problems])
     weighs_targets = captured.request.training and strategy.loss_normalization == "update"
-    return Lowered(captured.request, graph, captured.example, captured.optimizer, weighs_targets)
+    masks_rows = not graph.training and strategy.runtime != "poptorch"
+    return Lowered(
+        captured.request, graph, captured.example, captured.optimizer, weighs_targets, masks_rows=masks_rows
+    )
 
 
 def value_problems(graph: Graph, lowered: Graph, request: Request) -> list[Problem]:

@@ -21,6 +21,7 @@ from ipu_kit.graph.batch_axes import batch_axes
 from ipu_kit.graph.ir import WRITTEN_PORT, Graph, Port, TensorType
 from ipu_kit.graph.means import Mean, mean_behind
 from ipu_kit.graph.precision import HalfRange
+from ipu_kit.graph.row_masks import mask_streams, masked_outputs
 from ipu_kit.graph.streams import IndexRange, index_ranges
 from ipu_kit.strategy.step import StepShape
 
@@ -128,6 +129,8 @@ class Batching:
         axes.update({port.tensor: 0 for port in self._written})
         ports = [port for port in graph.outputs if port.name not in graph.guards]
         self.outputs = [_output(graph, lowered, port, step, axes) for port in ports]
+        self.masked_outputs = masked_outputs(lowered)  # Padding stays out of these.
+        self._graph = graph
         self._outputs_without: dict[frozenset[str], list[Output] | None] = {frozenset(): self.outputs}
 
     def arrays(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], bool]:
@@ -198,11 +201,18 @@ class Batching:
             self._outputs_without[missing] = kept if will_do else None
         return self._outputs_without[missing]
 
-    def streams(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        return {
+    def streams(
+        self, arrays: Mapping[str, np.ndarray], counts: np.ndarray | None = None
+    ) -> dict[str, np.ndarray]:
+        """`counts` says how many leading rows of each micro-batch are real. By default all are."""
+        streams = {
             input_.port.tensor: input_.stream(arrays[name]) if name in arrays else input_.zeros()
             for name, input_ in self.inputs.items()
         }
+        if len(self._graph.inputs) > len(streams):
+            whole = np.full(self.step.micro_batches, self.step.micro_batch_size)
+            streams.update(mask_streams(self._graph, whole if counts is None else counts))
+        return streams
 
     def results(
         self, outputs: Sequence[Output], arrays: Sequence[np.ndarray], as_tensors: bool

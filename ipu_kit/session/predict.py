@@ -40,11 +40,21 @@ def predict(
             f"`predict` cannot trim the output {untraced[0]!r}, as it cannot tell where the rows are in it. "
             "Return it with the batch on axis 0, leave it out with `outputs`, or use `run`."
         )
+    masked = [output for output in outputs if output.port.name in batching.masked_outputs]
+    if masked and micro_batches.counts[-2:] == [1, 1] and batching.step.micro_batch_size > 1:
+        # The last rows run one by one for the other means, but these are of the rows together.
+        rest = [output for output in outputs if output not in masked]
+        found = {
+            output.port.name: array
+            for group in (masked, rest)
+            for output, array in zip(group, predict(batching, run, arrays, group))
+        }
+        return [found[output.port.name] for output in outputs]
     counts, per_step = micro_batches.counts, batching.step.micro_batches
     pieces: list[list[np.ndarray]] = [[] for _ in outputs]
     for start in range(0, len(counts), per_step):
         chosen = np.resize(np.arange(start, min(start + per_step, len(counts))), per_step)
-        results = run(batching.streams(micro_batches.take(arrays, chosen)))
+        results = run(batching.streams(micro_batches.take(arrays, chosen), np.take(counts, chosen)))
         for output, collected in zip(outputs, pieces):
             collected.extend(results[output.port.tensor][: len(counts) - start])
 
@@ -88,7 +98,8 @@ def _fill(batching: Batching, arrays: Arrays, outputs: Sequence[Output]) -> _Mic
     if any(input_.type.shape[:1] != (size,) for input_ in batching.inputs.values()):
         raise ModelError("`predict` needs axis 0 of every input to be the batch. Use `run` for this model.")
     full, left_over = np.split(np.arange(rows), [rows - rows % size])
-    means = [output.mean for output in outputs if output.batch_axis is None]
+    exposed = (output for output in outputs if output.port.name not in batching.masked_outputs)
+    means = [output.mean for output in exposed if output.batch_axis is None]
     ignored = _ignored_labels(batching, arrays, means) if len(left_over) else {}
     tails = [[row] for row in left_over] if ignored is None else [left_over] * bool(len(left_over))
     groups = [*full.reshape(-1, size), *tails]

@@ -147,3 +147,18 @@ def test_bad_shapes_are_explained():
         layer(torch.zeros(3, 5))
     with pytest.raises(ik.ModelError, match="Expert 1 gave"):
         layer(torch.zeros(3, 6))
+
+
+@pytest.mark.parametrize(("rows", "loss"), [(1, None), (6, None), (7, "mse")])
+def test_predict_keeps_its_padding_out_of_the_statistics(rows, loss):
+    torch.manual_seed(0)
+    layer = MixtureOfExperts(4, [nn.Linear(4, 4) for _ in range(3)], top_k=2, capacity=4)
+    x = torch.randn(rows, 3, 4)
+    inputs, strategy = (x, x) if loss else (x,), ik.IpuStrategy(device="emulator", micro_batch_size=4)
+    with strategy.build(
+        layer, inputs, loss=loss and (lambda out, y: (out.output - y).square().mean())
+    ) as session:
+        found = session.predict(*inputs)
+    for name in ("balance_loss", "dropped"):
+        expected = sum(getattr(layer(part), name).item() * len(part) for part in x.split(4)) / rows
+        assert found[name].item() == pytest.approx(int(expected) if name == "dropped" else expected)
