@@ -20,6 +20,7 @@ from ipu_kit.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from ipu_kit.capture.module.taps import identity_loss
+    from ipu_kit.generation import Generator
     from ipu_kit.optim import Optimizer
     from ipu_kit.plan import Plan
     from ipu_kit.session.session import Session
@@ -31,6 +32,7 @@ __all__ = [
     "CheckpointError",
     "ConfigError",
     "DeviceError",
+    "Generator",
     "IpuKitError",
     "IpuKitWarning",
     "IpuStrategy",
@@ -47,6 +49,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Generator": "generation",
     "IpuStrategy": "strategy",
     "NameScopeHelper": "strategy",
     "Optimizer": "optim",

@@ -17,6 +17,17 @@ SIGNATURES = {
     "IpuStrategy.build": f"{BUILD} observe",
     "IpuStrategy.check": f"{BUILD} verify observe",
     "IpuStrategy.plan": f"{BUILD} observe",
+    "IpuStrategy.build_generator": (
+        "self model batch_size max_length tokenizer max_source_length source_example chunk_size candidates defaults"
+    ),
+    "IpuStrategy.check_generator": "self model",
+    "IpuStrategy.plan_generator": "self model",
+    "IpuStrategy.export_generator": "self model directory",
+    "Generator.generate": "self inputs streamer tokenizer",
+    "Generator.stream": "self prompt",
+    "Generator.submit": "self prompt",
+    "Generator.step": "self",
+    "Generator.close": "self",
     "IpuStrategy.set_graph_config": "self num_ipus is_training micro_batch_size enable_manual_shard",
     "IpuStrategy.set_pipelining_config": (
         "self enable_pipelining batches_per_step enable_gradient_accumulation accumulation_factor"
@@ -99,6 +110,7 @@ def test_a_strategy_loads_neither_torch_nor_onnx():
         "ipu_kit.capture.bundle:Bundle",
         "ipu_kit.cli:main",
         "ipu_kit.emulator:InferenceSession",
+        *(f"ipu_kit.generation:{name}" for name in ("GenerateOutput", "Request", "Tokenizer")),
         *(f"ipu_kit.job:{name}" for name in ("Job", "Stopped", "infer", "load_job", "train")),
         "ipu_kit.job.templates.model:build",
         "ipu_kit.testing.plugin:ipu_strategy",

@@ -26,6 +26,7 @@ from ipu_kit.optim.state import listing
 
 FORMAT_VERSION = 1
 INDEX, WEIGHTS = "bundle.json", "weights.safetensors"
+GENERATION = "generation"
 USUAL_FILES = (INDEX, WEIGHTS, "training.onnx", "inference.onnx", "job.yaml", "train.npz", "eval.npz")
 
 
@@ -41,7 +42,8 @@ class Bundle:
             index = _read_index(self.directory)
             self._checksums: dict[str, str] | None = index.get("checksums")
             self._notes: dict[str, Any] = index["graphs"]
-            first = self._notes.get("training") or self._notes["inference"]
+            self.generates = GENERATION in self._notes  # whether `build_generator` takes it
+            first = self._notes.get("training") or self._notes.get("inference") or self._notes[GENERATION]
             # A named loss is added at the build, so its target is not among these. A traced loss's is.
             self.input_names: list[str] = [port["name"] for port in first["inputs"]]
             self.float_inputs = tuple(
@@ -52,11 +54,21 @@ class Bundle:
             )
 
     def graph(self, *, training: bool) -> Graph:
-        mode = _mode(training)
+        if training:
+            return self._graph("training", "Export a job with an optimizer.")
+        return self._graph("inference", "It holds a generator: use build_generator, or `ipu-kit generate`.")
+
+    def generation_graph(self) -> Graph:
+        return self._graph(GENERATION, "Write one with export_generator, or from a job that has `generate`.")
+
+    def read_text(self, name: str) -> str:
+        """One of the files that the export added, unchanged."""
+        with _reading(self.directory):
+            return Path(self._verified(name)).read_text(encoding="utf-8")
+
+    def _graph(self, mode: str, fix: str) -> Graph:
         if mode not in self._notes:
-            raise ModelError(
-                f"The bundle {self.directory} has no graph for training. Export a job with an optimizer."
-            )
+            raise ModelError(f"The bundle {self.directory} has no graph for {mode}. {fix}")
         with _reading(self.directory):
             model = onnx.load(self._verified(f"{mode}.onnx"), load_external_data=False)
             return archive.unpack(
@@ -128,18 +140,23 @@ def _damaged(directory: Path, reason: str) -> ModelError:
 
 
 def write_bundle(
-    directory: Path, graphs: list[Graph], add_files: Callable[[Path], None] | None = None
+    directory: Path,
+    graphs: list[Graph],
+    add_files: Callable[[Path], None] | None = None,
+    *,
+    generation: Graph | None = None,
 ) -> None:
     """Whenever this is interrupted, `directory` holds the old bundle or the new one.
 
     `add_files` puts more files into the folder that it is given, and they become part of the bundle.
     """
+    modes = {"training" if graph.training else "inference": graph for graph in graphs}
+    modes.update({GENERATION: generation} if generation else {})
     try:
         with replacing_files(directory) as staging:
-            safetensors.numpy.save_file(_state_values(graphs[0]), str(staging / WEIGHTS))
+            safetensors.numpy.save_file(_state_values(list(modes.values())), str(staging / WEIGHTS))
             notes = {}
-            for graph in graphs:
-                mode = _mode(graph.training)
+            for mode, graph in modes.items():
                 model, notes[mode] = archive.pack(graph)
                 (staging / f"{mode}.onnx").write_bytes(model.SerializeToString())
             if add_files:
@@ -152,20 +169,17 @@ def write_bundle(
             index["checksums"][INDEX] = index_checksum(index, INDEX)
             (staging / INDEX).write_text(json.dumps(index), encoding="utf-8")
             (staging / WEIGHTS).chmod((staging / INDEX).stat().st_mode)  # safetensors may ignore the umask.
-        if "training" not in notes:
-            (directory / "training.onnx").unlink(missing_ok=True)
+        for mode in {"training", "inference", GENERATION} - notes.keys():
+            (directory / f"{mode}.onnx").unlink(missing_ok=True)
     except (OSError, SafetensorError) as error:
         raise ModelError(f"Cannot write the bundle {directory}: {error}") from error
 
 
-def _mode(training: bool) -> str:
-    return "training" if training else "inference"
-
-
-def _state_values(graph: Graph) -> dict[str, np.ndarray]:
-    if any(entry.value is None for entry in graph.state.values()):
+def _state_values(graphs: list[Graph]) -> dict[str, np.ndarray]:
+    state = {name: entry for graph in graphs for name, entry in graph.state.items()}
+    if any(entry.value is None for entry in state.values()):
         raise ModelError("The model is on the meta device, so it has no weights to export. Load them first.")
-    values = {name: np.asarray(entry.value, order="C") for name, entry in graph.state.items()}
+    values = {name: np.asarray(entry.value, order="C") for name, entry in state.items()}
     if broken := [name for name, value in values.items() if np.isnan(value).any()]:
         warn(f"The weights {listing(map(repr, broken))} hold NaN, and the bundle will too.")
     return values

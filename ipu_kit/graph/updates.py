@@ -6,7 +6,8 @@ stood on another IPU, overwrite a view that an output still needs, and try to tr
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -132,6 +133,7 @@ def settle_updates(graph: Graph, *, pipelined: bool) -> Graph:
         homes[source] = min(homes[source], homes[name], key=_stage)
     variables = {name: _Variable(emitter, name, homes[name]) for name in found}
     old: dict[str, str] = {}
+    early = {} if graph.training or pipelined else _early(graph, live, found, homes, exposed)
 
     def read(name: str) -> str:
         if name in variables and name not in old:
@@ -141,7 +143,12 @@ def settle_updates(graph: Graph, *, pipelined: bool) -> Graph:
 
     for node in live:
         emitter.keep(replace(node, inputs=tuple(map(read, node.inputs))))
-    emitter.graph.outputs = [replace(port, tensor=read(port.tensor)) for port in graph.outputs]
+        for value in filter(early.__contains__, node.outputs):
+            old[value] = variables[early[value]].write(value, found.pop(early[value]))
+    emitter.graph.outputs = [
+        replace(port, tensor=read(port.tensor)) if port.tensor in variables else port
+        for port in graph.outputs
+    ]
     for name, update in found.items():
         variables[name].write(read(update.inputs[1]), update)
         source = producers.get(update.inputs[1])
@@ -154,13 +161,39 @@ def _stage(node: Node) -> int:
     return node.placement.stage or 0
 
 
-def _exposed(graph: Graph, body: list[Node], found: Mapping[str, Node]) -> set[str]:
-    """The variables whose memory an output, or the new value of another variable, may share."""
-    behind = {name: {name} for name in found}
+def _aliases(body: list[Node], variables: Iterable[str]) -> dict[str, set[str]]:
+    """For each tensor, the variables whose memory it may share."""
+    behind = {name: {name} for name in variables}
     for node in body:
         if node.op in _ALIASING:
             shared = {variable for name in node.inputs for variable in behind.get(name, ())}
             behind.update(dict.fromkeys(node.outputs, shared))
+    return behind
+
+
+def _early(
+    graph: Graph, body: list[Node], found: Mapping[str, Node], homes: Mapping[str, Node], exposed: set[str]
+) -> dict[str, str]:
+    """New values, with their variables, that can be stored at once because nothing else needs the old one.
+
+    Their readers then read the variable. Otherwise a KV cache would be held twice until the end of the run.
+    """
+    behind, producers, early = _aliases(body, found), graph.producers(), {}
+    readers = defaultdict(set)
+    for node in body:
+        for variable in {variable for name in node.inputs for variable in behind.get(name, ())}:
+            readers[variable].add(node)
+    for name, update in found.items():
+        source = producers.get(update.inputs[1])
+        is_at_home = source is not None and source.op != UPDATE and source.placement == homes[name].placement
+        if is_at_home and name not in exposed and readers[name] <= set(_between(graph, name, update)):
+            early[update.inputs[1]] = name
+    return early
+
+
+def _exposed(graph: Graph, body: list[Node], found: Mapping[str, Node]) -> set[str]:
+    """The variables whose memory an output, or the new value of another variable, may share."""
+    behind = _aliases(body, found)
     exposed = {variable for port in graph.outputs for variable in behind.get(port.tensor, ())}
     return exposed.union(*(behind.get(update.inputs[1], set()) - {name} for name, update in found.items()))
 
@@ -193,7 +226,8 @@ class _Variable:
         # PopART would drop an Identity, or make it a view.
         return emit.op("Add", [value, emit.constant(0, dtype)]) if copy and value in self._parts else value
 
-    def write(self, value: str, update: Node) -> None:
+    def write(self, value: str, update: Node) -> str:
+        """Returns `value` as the variable holds it, if that is in the same type."""
         emit = self._emitter.at(replace(update, placement=self._home.placement))
         values = [value]
         if len(self._parts) == 2:
@@ -201,7 +235,10 @@ class _Variable:
             low = emit.op("BitwiseAnd", [value, mask], domain=spec.GRAPHCORE_DOMAIN)
             values = [emit.op("Div", [emit.op("Sub", [value, low]), base]), low]
         for part, new in zip(self._parts, values):
-            emit.op(UPDATE, [part, emit.cast(new, emit.type(part).dtype)], domain=spec.GRAPHCORE_DOMAIN)
+            stored = emit.op(
+                UPDATE, [part, emit.cast(new, emit.type(part).dtype)], domain=spec.GRAPHCORE_DOMAIN
+            )
+        return stored if emit.type(stored) == emit.type(value) else value
 
 
 def _written_too_late(graph: Graph, variable: str, reader: Node, source: Node) -> Problem:

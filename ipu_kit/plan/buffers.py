@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 
 from ipu_kit.graph.ir import Graph, Node
 from ipu_kit.graph.ops import MAYBE_VIEWS, VIEWS
+from ipu_kit.graph.updates import UPDATE
 
 
 class Buffers:
@@ -22,6 +23,8 @@ class Buffers:
                 self._streamed.update(outputs)
             source = self._owners.get(node.inputs[0]) if node.inputs else None
             is_checkpoint = node not in replayed and self.producers.get(source or "") in replayed
+            if node.op == UPDATE:  # Its result is the variable.
+                continue
             is_view = node.op in VIEWS or (node.op == "Concat" and len(node.inputs) == 1)
             if not is_view or is_checkpoint:
                 self._owners.update(zip(outputs, outputs))

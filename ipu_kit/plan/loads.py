@@ -24,6 +24,7 @@ class Load:
     forward_cost: int = 0
     operators: int = 0  # forward, backward and updates
     weights: int = 0
+    cache: int = 0  # the part of `weights` that the graph updates
     constants: int = 0
     gradients: int = 0
     optimizer_state: int = 0

@@ -88,6 +88,7 @@ def _bounded(ipu: int, total: Load, loads: Sequence[tuple[Load, int]], setup: Se
         low=in_use * int(lower_bound(total, least, accumulating=setup.accumulating)),
         high=in_use * int(upper_bound(total, activations)),
         off_chip=total.off_chip,
+        cache=total.cache,
     )
 
 

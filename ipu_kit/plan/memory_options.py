@@ -12,6 +12,7 @@ from ipu_kit.graph import memory_proportion
 from ipu_kit.graph.ir import Graph, Node
 from ipu_kit.graph.ops import PRODUCTS
 from ipu_kit.graph.relayout import state_name, weight_behind
+from ipu_kit.graph.updates import updates
 from ipu_kit.plan.hardware import DEFAULT_MEMORY_PROPORTION
 from ipu_kit.plan.setup import Setup
 
@@ -36,7 +37,7 @@ def memory_options(graph: Graph, setup: Setup, rows: int, ipu: int) -> Iterator[
         yield MemoryOption(
             "Hold weights and activations in fp16: `enable_fp16: true`", {"enable_fp16": True}, True
         )
-    if rows > 1:
+    if rows > 1 and not updates(graph):  # State has a shape of its own.
         factor = -(-strategy.accumulation_factor * rows // (rows // 2))
         options = {"micro_batch_size": rows // 2, "accumulation_factor": factor}
         description = (
@@ -92,7 +93,12 @@ def _scratch_options(graph: Graph, setup: Setup, ipu: int) -> Iterator[MemoryOpt
 
 def _sharding_options(graph: Graph, setup: Setup) -> Iterator[MemoryOption]:
     """For a weight so large that no cut between layers can help."""
-    whole = [name for name, weight in graph.weights.items() if weight.trainable or not setup.training]
+    updated = updates(graph)
+    whole = [
+        name
+        for name, weight in graph.weights.items()
+        if (weight.trainable or not setup.training) and name not in updated
+    ]
     if setup.strategy.mesh or not whole:
         return
     tensor = max(whole, key=lambda name: graph.types[name].size)

@@ -43,6 +43,7 @@ class IpuMemory:
     low: int
     high: int
     off_chip: int  # in streaming memory, and in none of the other figures
+    cache: int = 0  # the part of `weights` that forward writes, such as a generator's KV cache
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from ipu_kit.graph.ir import Graph, Node, TensorType
+from ipu_kit.graph.updates import updates
 from ipu_kit.optim.conversions import popart_dtype, popart_slots
 from ipu_kit.plan.loads import Load
 from ipu_kit.plan.setup import Setup
@@ -16,6 +17,8 @@ def add_variables(graph: Graph, setup: Setup, loads: Mapping[Node, Load]) -> Non
     readers = {name: node for node in reversed(graph.nodes) for name in node.inputs}
     state_names = {tensor: name for name, entry in graph.state.items() for tensor in entry.layout.tensors}
     locations = {kind: setup.location(kind) for kind in ("weight", "accumulator", "optimizerState")}
+
+    updated = updates(graph)
 
     def charge(load: Load, field: str, kind: str, tensor: TensorType) -> None:
         on_chip, off_chip = locations[kind].split(tensor)
@@ -29,6 +32,7 @@ def add_variables(graph: Graph, setup: Setup, loads: Mapping[Node, Load]) -> Non
             continue
         load, tensor = loads[readers[name]], graph.types[name]
         charge(load, "weights", "weight", tensor)
+        load.cache += tensor.nbytes if name in updated else 0
         if not (weight.trainable and setup.training):
             continue
         load.operators += 1

@@ -17,6 +17,7 @@ from ipu_kit.strategy.paddle_aliases import ALIASES, as_paddle_value
 from ipu_kit.strategy.session_options import session_option_values
 
 if TYPE_CHECKING:
+    from ipu_kit.generation import Generator
     from ipu_kit.plan import Plan
     from ipu_kit.prepare.request import AnyOptimizer, Inputs, Loss, Model
     from ipu_kit.session.session import Session
@@ -368,3 +369,50 @@ class IpuStrategy:
             outputs=outputs,
             observe=observe,
         )
+
+    def build_generator(
+        self,
+        model: Any,
+        *,
+        batch_size: int | None = None,
+        max_length: int | None = None,
+        tokenizer: Any = None,
+        max_source_length: int | None = None,
+        source_example: Mapping[str, Any] | None = None,
+        chunk_size: int | None = None,
+        candidates: int | Literal["all"] | None = None,
+        defaults: Mapping[str, Any] | None = None,
+    ) -> Generator:
+        """Compile a transformers model, or a bundle of one, for generating text. See docs/generation.md."""
+        from ipu_kit.generation.build import build_generator
+
+        return build_generator(
+            self.copy(),
+            model,
+            batch_size=batch_size,
+            max_length=max_length,
+            tokenizer=tokenizer,
+            max_source_length=max_source_length,
+            source_example=source_example,
+            chunk_size=chunk_size,
+            candidates=candidates,
+            defaults=defaults,
+        )
+
+    def check_generator(self, model: Any, **options: Any) -> list[Problem]:
+        """`check`, for the arguments of `build_generator`."""
+        from ipu_kit.generation.build import check_generator
+
+        return check_generator(self, model, **options)
+
+    def plan_generator(self, model: Any, **options: Any) -> Plan:
+        """`plan`, for the arguments of `build_generator`."""
+        from ipu_kit.generation.build import plan_generator
+
+        return plan_generator(self, model, **options)
+
+    def export_generator(self, model: Any, directory: str | os.PathLike[str], **options: Any) -> None:
+        """Write a bundle that `build_generator` takes on a host without transformers, with the same arguments."""
+        from ipu_kit.generation.build import export_generator
+
+        export_generator(self, model, directory, **options)

@@ -71,6 +71,10 @@ def _branch(proto: onnx.NodeProto, side: str) -> onnx.GraphProto:
     if graph is None or len(graph.output) != len(proto.output) or not proto.output:
         raise popart_exception(f"If '{proto.name}' needs a '{side}' with as many outputs as it has itself.")
     for node in graph.node:
+        if graph.name and any(graph.name in name for name in node.output):
+            raise popart_exception(
+                f"PopART loses a tensor whose name contains that of its graph, '{graph.name}'."
+            )
         if node.op_type in ("CopyVarUpdate", "If"):
             raise NotEmulatedError(f"The operator {node.op_type} inside an If")
     return graph

@@ -51,11 +51,12 @@ def fullest(plan: Plan) -> IpuMemory:
 
 
 def summary(plan: Plan) -> str:
-    ipu = fullest(plan)
+    ipu, cache = fullest(plan), sum(each.cache for each in plan.ipus)
+    note = f" The cache, or other state that forward writes, takes {megabytes(cache)} in all, and counts as weights."
     return (
         f"{'Training' if plan.training else 'Inference'} on {len(plan.ipus)} x {plan.target.name} for each replica. "
         f"The fullest, IPU {ipu.ipu}, needs {megabytes(ipu.low)} to {megabytes(ipu.high)} "
-        f"of its {megabytes(plan.target.capacity)}."
+        f"of its {megabytes(plan.target.capacity)}.{note if cache else ''}"
     )
 
 

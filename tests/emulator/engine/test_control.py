@@ -46,7 +46,7 @@ def test_updates_whose_order_popart_leaves_open_are_not_emulated():
 
 def test_if_runs_only_the_branch_that_is_taken():
     def branch(name, *nodes):
-        return helper.make_graph(nodes, name, [], [helper.make_tensor_value_info(name, 1, [2, 3])])
+        return helper.make_graph(nodes, f"graph_{name}", [], [helper.make_tensor_value_info(name, 1, [2, 3])])
 
     branches = {
         "then_branch": branch("a", node("Gather", "table rows", "found"), node("Exp", "found", "a")),
