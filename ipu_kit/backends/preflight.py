@@ -44,6 +44,10 @@ def preflight_problems(prepared: Prepared) -> list[Problem]:
 def _option_problems(prepared: Prepared) -> Iterator[Problem]:
     """The rules for PopART's options that need the optimizer or the finished graph."""
     graph, values = prepared.graph, requested_values(prepared.strategy)
+    factor, rows = values.get("batchSerializationSettings.factor", 0), prepared.step.micro_batch_size
+    if factor > rows:
+        message = f"batchSerializationSettings.factor is {factor}, but a micro-batch has {rows} rows."
+        yield Problem("config", message, f"Use at most {rows}.")
     if prepared.optimizer is None:
         return
     merges = values.get("mergeVarUpdate", "MergeVarUpdateType.Off") != "MergeVarUpdateType.Off"
@@ -53,6 +57,22 @@ def _option_problems(prepared: Prepared) -> Iterator[Problem]:
             "mergeVarUpdate is set, but PopART can merge only SGD's updates, and then gives a velocity names "
             "under which no checkpoint finds it.",
             "Leave it out, or use SGD without momentum.",
+        )
+    rule, weights = prepared.optimizer.spec.rule, "weightTensorLocationSettings"
+    shards_weights = (
+        values.get(f"{weights}.location.replicatedTensorSharding") == "ReplicatedTensorSharding.On"
+    )
+    if (
+        shards_weights
+        and prepared.step.replicas > 1
+        and rule.popart_class != "SGD"
+        and not rule.decoupled_decay
+    ):
+        yield Problem(
+            "config",
+            f"{weights} shards the weights, which PopART cannot add to {prepared.optimizer.spec.algorithm}'s "
+            "gradient for its weight decay.",
+            "Shard only the optimizer's state, with replicated_tensor_sharding, or use adamw, lamb or sgd.",
         )
     tracked = values.get("automaticLossScalingSettings.toTrackTensors") or ()
     for name in tracked if prepared.strategy.loss_scaling == "auto" and not graph.problems else ():

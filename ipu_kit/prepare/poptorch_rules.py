@@ -93,6 +93,8 @@ def _option_faults(strategy: IpuStrategy, training: bool) -> Iterator[tuple[str,
         yield "mesh is set, but PopTorch cannot shard a tensor over IPUs.", USE_POPART
     if strategy.custom_ops:
         yield "custom_ops is set, but PopTorch would trace the operator's Python placeholder.", USE_POPART
+    if strategy.value_guards:
+        yield "value_guards is set, but under PopTorch a model cannot read a tensor's value.", USE_POPART
     if strategy.compile_timeout is not None:
         yield "compile_timeout is set, but a compile by PopTorch cannot be stopped.", USE_POPART
     if strategy.patterns and not training:

@@ -200,7 +200,7 @@ def _lacking_partner(strategy: IpuStrategy, training: bool | None) -> Iterator[t
 
 def _batch_serialization(strategy: IpuStrategy, training: bool | None) -> Iterator[tuple[str, str]]:
     values, name = requested_values(strategy), "batchSerializationSettings"
-    factor, rows = values.get(f"{name}.factor", 0), strategy.micro_batch_size
+    factor = values.get(f"{name}.factor", 0)
     loops = values.get(f"{name}.method") == "BatchSerializationMethod.Loop"
     is_late = values.get(f"{name}.transformContext", "").endswith(("Backward", "Bwd"))
     if training and (loops or factor > 1) and not is_late:
@@ -209,11 +209,6 @@ def _batch_serialization(strategy: IpuStrategy, training: bool | None) -> Iterat
             f"{_users_names(strategy)[culprit]} splits the batch before the backward pass is made, "
             "and PopART then fails to make it.",
             "Leave it out, and trade micro_batch_size for accumulation_factor.",
-        )
-    elif rows is not None and factor > rows:
-        yield (
-            f"{_users_names(strategy)[f'{name}.factor']} is {factor}, but a micro-batch has {rows} rows.",
-            f"Use at most {rows}.",
         )
 
 

@@ -52,6 +52,7 @@ def test_the_emulator_refuses_them_too(tmp_path):
         {"batchSerializationSettings.factor": 2},
         {"replicatedCollectivesSettings.prepareScheduleForMergingCollectives": True},
         {"accumulatorTensorLocationSettings.location.replicatedTensorSharding": "On"},
+        {"weightTensorLocationSettings.location.replicatedTensorSharding": "On"},
         {"createImplicitPipeliningFwdOnlyProgram": True},
         dict.fromkeys(("useHostCopyOps", "enableExplicitMainLoops", "explicitRecomputation"), True),
     ],
