@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import os
 import sys
@@ -76,7 +77,7 @@ class IpuKitWarning(UserWarning):
 def warn(message: str) -> None:
     """Issue an `IpuKitWarning` at the user's line: the nearest caller outside ipu_kit."""
     frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back is not None and frame.f_code.co_filename.startswith((_PACKAGE, contextlib.__file__)):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, IpuKitWarning, stacklevel=level)
 
