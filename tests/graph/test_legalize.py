@@ -193,6 +193,14 @@ def test_onnx_values_and_indices_both_reach_the_loss(name):
     assert_trains_like(lambda x: torch.mul(*function(x)), body, {"x": ROWS.numpy()}, stored={"k": [2]})
 
 
+def test_atan2_has_no_gradient_at_the_origin():
+    def function(a, b):  # torch 2.0 gives NaN there too
+        return torch.atan2(a, b + (a == 0)) * (a != 0)
+
+    weights = {"a": np.float32([0, 1, -2]), "b": np.float32([0, 0, -1])}
+    assert_trains_like(function, "y = ai.graphcore.Atan2(a, b)", weights)
+
+
 def test_onnx_local_response_norm_trains():
     body = "y = LRN<size = 3, alpha = 0.9, beta = 0.6>(x)"
     assert_trains_like(lambda x: F.local_response_norm(x, 3, 0.9, 0.6), body, {"x": normal(2, 5, 3, 3)})

@@ -69,7 +69,7 @@ def _converted(node: Node, *inputs: Value | None) -> list[Value]:
     if x.dtype.kind == "u" and node.op in ("Abs", "Sign"):  # int32 would read the upper half as negative
         return [x if node.op == "Abs" else (x > 0).cast(x.dtype)]
     legal = [each and _in_legal_type(node, index, each) for index, each in enumerate(inputs)]
-    # With its data as it was, the outputs keep their types. ONNX could not infer them from Pad's float32 value.
+    # With its data as it was, the outputs keep their types.
     results = with_same_types(node, legal) if legal[0] == x else again(node, *legal)
     return [y.cast(x.emitter.type(name).dtype) if name else y for y, name in zip(results, node.outputs)]
 

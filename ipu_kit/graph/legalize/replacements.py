@@ -87,6 +87,11 @@ def _asinh(node: Node, x: Value) -> Value:
     return (x * sign).op("Asinh") * sign
 
 
+def _atan2(node: Node, y: Value, x: Value) -> Value:
+    origin = y.equals(0) & x.equals(0)
+    return origin.where(again(node, y.detach(), x.detach())[0], again(node, y, origin.where(1, x))[0])
+
+
 def _loss(node: Node, x: Value) -> Value:
     given = _unkeyed(node)
     terms = x.op("Abs") * given["lambda"] if node.op == "L1" else x
@@ -207,6 +212,7 @@ _ALWAYS: dict[str, Form] = {
     "TopK": _top_k,
 }
 _WITH_GRADIENT: dict[str, Form] = {
+    "Atan2": _atan2,
     "BatchNormalization": _batch_norm,
     "HardSigmoid": _hard_sigmoid,
     "LRN": _local_response_norm,
