@@ -26,7 +26,8 @@ def _make(name: str, members: dict[str, int | None]) -> Any:
 ENUMS: dict[str, Any] = {name: _make(name, members) for name, members in spec.popart_api()["enums"].items()}
 
 
-def __getattr__(name: str) -> Any:
+# Unannotated, since within an import cycle mypy would hand out the annotation before it has resolved it.
+def __getattr__(name):  # type: ignore[no-untyped-def]
     if name not in ENUMS:
         raise AttributeError(name)
     return ENUMS[name]
