@@ -102,10 +102,19 @@ def describe_program(prepared: Prepared, device: Device, launch: Launch) -> Prog
         loss=graph.loss,
         optimizer=prepared.describe_optimizer(),
         options=_options(prepared, device, launch),
-        patterns=dict(prepared.strategy.patterns),
+        patterns=_patterns(prepared),
         libraries=load_custom_ops(prepared, device),
         under_poprun=launch.launcher == "poprun" and device.kind != "ipu_model" and not device.emulated,
     )
+
+
+def _patterns(prepared: Prepared) -> dict[str, bool]:
+    patterns = dict(prepared.strategy.patterns)
+    is_clipped = (prepared.describe_optimizer() or {}).get("clip_norm") is not None
+    if is_clipped and sum(weight.trainable for weight in prepared.graph.weights.values()) == 2:
+        # It would move the sum of the two norms out of the accumulated update, which PopART cannot schedule.
+        patterns["SumToAdd"] = False
+    return patterns
 
 
 def _options(prepared: Prepared, device: Device, launch: Launch) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Iterable, Mapping, Sequence
 
 from ipu_kit.emulator.engine.definition import Kernel
-from ipu_kit.emulator.engine.model import Node, TensorType
+from ipu_kit.emulator.engine.model import Node, TensorType, ancestors
 from ipu_kit.emulator.exceptions import popart_exception
 from ipu_kit.spec import operator
 
@@ -27,7 +27,12 @@ def reached_from_loss(
 ) -> set[str]:
     """The tensors that have a gradient. PopART grows all of them, and prunes the unused ones afterwards."""
     reached = {loss}
+    feed_loss = {name for node in ancestors(nodes, [loss]) for name in node.reads}
     for node in reversed(nodes):
+        if node.op != "Split" and not reached.issuperset(feed_loss.intersection(node.writes)):
+            # PopART waits for the gradient of each output that feeds the loss, and silently gives up on an
+            # operator if one never comes, as for TopK's indices. A Split has become Slices by then.
+            reached.difference_update(node.writes)
         if reached.isdisjoint(node.writes):
             continue
         entry = operator(node.op, node.domain)

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from ipu_kit.emulator.engine.definition import Call, Kernel
+from ipu_kit.emulator.engine.duplicates import Duplicates
 from ipu_kit.emulator.engine.gradients import needing_gradient, reached_from_loss
 from ipu_kit.emulator.engine.inference import (
     HOST_OPS,
@@ -71,6 +72,7 @@ class _Loader:
         self.variables: dict[str, np.ndarray] = {}
         self.kernels: dict[Node, Kernel] = {}
         self.producers: dict[str, Node] = {}
+        self.duplicates = Duplicates()
         self.derived: dict[str, np.ndarray] = {}  # values of unfolded nodes, worked out for static inputs
 
     def add_inputs(self, graph: onnx.GraphProto, input_types: Mapping[str, TensorType]) -> None:
@@ -95,6 +97,9 @@ class _Loader:
             call.require(name not in self.types, f"its output '{name}' already exists")
         call.known = self._constant if node.op in {"Tile", "ConstantOfShape"} else self._known
         kernel = define(call)
+        if self.duplicates.adopt_attributes(node, self.anchors):
+            kernel = define(call)
+        node.static_names = {index: node.inputs[index] for index in node.static_inputs}
         node.inputs = tuple("" if i in node.static_inputs else name for i, name in enumerate(node.inputs))
         self.types.update(output_types(node, kernel))
         if self._folds(node):

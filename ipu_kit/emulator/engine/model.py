@@ -74,6 +74,7 @@ class Node:
     index: int = 0  # position in the ONNX graph
     # Inputs that are read once, at construction, such as a Reshape's shape. They are blank in `inputs`.
     static_inputs: dict[int, np.ndarray] = field(default_factory=dict)
+    static_names: dict[int, str] = field(default_factory=dict)  # what they were called
 
     @property
     def reads(self) -> list[str]:
@@ -106,7 +107,7 @@ class GraphOptions:
     narrow_constants: bool = True  # enableSupportedDataTypeCasting
     stochastic_rounding: bool = False
     floating_point_checks: bool = False
-    stable_norm: bool = True  # enableStableNorm
+    stable_norm: bool = False  # enableStableNorm
     strided_group_norm: bool = False  # groupNormStridedChannelGrouping
     prune: bool = True  # enablePrune
     disabled_patterns: frozenset[str] = frozenset()

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Iterator, Mapping, NamedTuple, Sequence
+from typing import Collection, Iterator, Mapping, NamedTuple, Sequence
 
-from ipu_kit.emulator.engine import GRADIENT_PREFIX, Graph
+from ipu_kit.emulator.engine import GRADIENT_PREFIX, Graph, Node
 from ipu_kit.emulator.enums import RecomputeType
 from ipu_kit.emulator.pipeline.operators import Kind, Operator, disabled_for
+from ipu_kit.emulator.updates import ACCUMULATOR_PREFIX
 
-# What a gradient reads, from each operator's gradInputInfo: "0" is input 0, "y0" output 0, "own" the input whose
-# gradient it is, and "kept" an output that only the gradient sees. A "|" separates the inputs' own lists.
+# What a gradient reads, from each operator's gradInputInfo: "0" is input 0, "y0" output 0, which PopART adds if the
+# model has none, and "own" the input whose gradient it is. A "|" separates the lists for each input's gradient.
 _SAVED_BY_GROUP = {
     "": """Add Cast Concat DepthToSpace Expand Flatten Identity IdentityLoss Mean Neg Pad ReduceMean ReduceSum Reshape
         Resize Reverse Scale Slice SpaceToDepth Split Squeeze Sub Subsample Sum Tile Transpose Unsqueeze""",
@@ -23,8 +24,9 @@ _SAVED_BY_GROUP = {
     "0 1|0 y0": "Pow",
     "own y0": """AveragePool GlobalAveragePool GlobalMaxPool Max MaxPool Min ReduceL2 ReduceLogSumExp ReduceMax
         ReduceMin""",
-    "0 1 kept": "BatchNormalization GroupNormalization InstanceNormalization",
-    "0 y0 kept": "GRU LSTM RNN",
+    "0 1 y1 y2": "GroupNormalization InstanceNormalization",
+    "0 1 y3 y4": "BatchNormalization",
+    "0 y0 y3": "GRU LSTM RNN",
 }
 _SAVED = {op: saved.split("|") for saved, ops in _SAVED_BY_GROUP.items() for op in ops.split()}
 
@@ -37,7 +39,9 @@ class _Gradient(NamedTuple):
     ipu: int
 
 
-def backward_operators(graph: Graph, forward: Sequence[Operator]) -> list[Operator]:
+def backward_operators(
+    graph: Graph, forward: Sequence[Operator], tied: Collection[Node], tracked: Collection[str]
+) -> list[Operator]:
     """Those that lead to a weight's update or an anchor. A gradient's stage mirrors its operator's at the loss."""
     needed = _differentiated(graph, forward)
     producers = {name: operator for operator in forward for name in operator.writes}
@@ -66,18 +70,27 @@ def backward_operators(graph: Graph, forward: Sequence[Operator]) -> list[Operat
                 f"{GRADIENT_PREFIX}{name}__{number}_{index}", 2 * last - operator.stage, operator.ipu
             )
             saved = list(_saved(operator, index))
-            if operator.op == "MatMul":  # The Transpose does not depend on the loss, so it can be recomputed.
+            if operator.op == "MatMul":  # Its other operand is first reshaped and transposed on its own.
                 operand = _untransposed(graph, saved[0], producers)
-                saved = [add("Transpose", [operand], term._replace(name=f"{term.name}__operand")).name]
+                op = "Identity" if operand in graph.types and graph.types[operand].rank > 2 else "Reshape"
+                saved = [add(op, [operand], term._replace(name=f"{term.name}__operand")).name]
             if _passes_unchanged(graph, operator, index):
                 terms[name].append(term._replace(name=incoming[0]))
-            elif _accumulates_apart(graph, operator, index):
+            elif operator.node in tied:
                 add("SparseAccumulate", [*incoming, *saved], term)
             else:
                 terms[name].append(add(operator.op, [*incoming, *saved], term))
     for name in filter(terms.__getitem__, graph.trained):
         gradient = total(name)
-        add("Accumulate", [gradient.name], gradient._replace(name=f"{name}__accumulated"))
+        add("Accumulate", [gradient.name], gradient._replace(name=ACCUMULATOR_PREFIX + name))
+    # Automatic loss scaling counts the large values where they arise, and adds the counts up in the latest stage.
+    counts = [
+        add("Histogram", [term.name], term._replace(name=f"{term.name}__counts{number}"))
+        for number, term in enumerate(term for name in tracked for term in terms[name])
+    ]
+    if counts:
+        latest = max(counts, key=lambda each: each.stage)
+        add("Sum", [each.name for each in counts], latest._replace(name="summedHistograms"))
     return operators
 
 
@@ -97,20 +110,13 @@ def _saved(operator: Operator, index: int) -> Iterator[str]:
         return
     lists = _SAVED[operator.op]
     for item in lists[min(index, len(lists) - 1)].split():
-        if item == "kept":
-            kept = f"{operator.writes[0]}__kept"
-            operator.outputs += [kept] if kept not in operator.outputs else []
-            yield kept
-        elif item.startswith("y"):
-            yield operator.outputs[int(item[1:])]
+        if item.startswith("y"):
+            position = int(item[1:])
+            operator.outputs += [""] * (position + 1 - len(operator.outputs))
+            operator.outputs[position] = operator.outputs[position] or f"{operator.writes[0]}__kept{position}"
+            yield operator.outputs[position]
         else:
             yield operator.inputs[index if item == "own" else int(item)]
-
-
-def _accumulates_apart(graph: Graph, operator: Operator, index: int) -> bool:
-    """Under the pattern TiedGather, a table's lookup adds its gradient to the accumulator by itself."""
-    is_lookup = operator.op == "Gather" and operator.inputs[index] in graph.variables
-    return is_lookup and operator.node is not None and "TiedGather" not in disabled_for(graph, operator.node)
 
 
 def _passes_unchanged(graph: Graph, operator: Operator, index: int) -> bool:

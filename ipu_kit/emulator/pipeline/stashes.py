@@ -45,6 +45,8 @@ class _Stashing:
             self._mark(checkpoints)
         for name in filter(restores.__getitem__, kept):
             self._check_restores(name, restores[name])
+        if self.whole_stages:
+            self._check_sent_results()
         return set(filter(restores.__getitem__, kept))
 
     def _stages(self, name: str) -> set[int]:
@@ -137,4 +139,17 @@ class _Stashing:
                     f"'{name}' would be restored in stage {stage}, where nothing reads it. Under "
                     "RecomputationType.Pipeline, a recomputed operator or a gradient must read each checkpoint "
                     "and each input of a stage."
+                )
+
+    def _check_sent_results(self) -> None:
+        """A recomputed result is sent by way of an Identity, which PopART merges with any other on that tensor."""
+        for name in (name for name, producer in self.producers.items() if self._is_recomputed(producer)):
+            readers, stage = self.readers[name], self.producers[name].stage
+            first = next(
+                (each for each in readers if each.op == "Identity" and not self._is_recomputed(each)), None
+            )
+            if first and first.stage > stage and any(each.kind is Kind.COPY for each in readers):
+                raise popart_exception(
+                    f"The schedule has a cycle: '{name}' is recomputed, goes to another IPU, and is an operand of a "
+                    "batched matmul. Send an Identity of it."
                 )

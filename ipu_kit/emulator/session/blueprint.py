@@ -11,7 +11,6 @@ from ipu_kit.emulator.data_flow import DataFlow
 from ipu_kit.emulator.devices import DeviceInfo, is_ipu_target
 from ipu_kit.emulator.engine import Graph, GraphOptions, load_graph
 from ipu_kit.emulator.enums import (
-    AccumulateOuterFragmentSchedule,
     AnchorReturnTypeId,
     MeanReductionStrategy,
     ReductionType,
@@ -21,9 +20,11 @@ from ipu_kit.emulator.exceptions import NotEmulatedError, popart_exception
 from ipu_kit.emulator.optimizers import Optimizer
 from ipu_kit.emulator.patterns import Patterns, disabled_patterns, known_pattern
 from ipu_kit.emulator.session import loss_scaling, option_rules, pipelining, placement
+from ipu_kit.emulator.session.clipping import check_clipping
 from ipu_kit.emulator.session.layout import Layout
 from ipu_kit.emulator.session.probes import Probe, computed_for, find_probes
-from ipu_kit.emulator.session.serialization import Slices, sliced_updates
+from ipu_kit.emulator.session.serialization import sliced_updates
+from ipu_kit.emulator.session.tied_tables import check_tied_lookups
 from ipu_kit.emulator.session.variables import Variable, Variables
 from ipu_kit.emulator.settings import SessionOptions
 from ipu_kit.emulator.tensor_info import InputShapeInfo
@@ -53,21 +54,24 @@ class Blueprint:
         layout = Layout(model, options)
         self.graph = self._load(model, loss, shapes, patterns, layout)
         self.placement = placement.assign_ipus(self.graph, options, self.ipus)
+        placement.check_shared_axes(self.graph, self.placement)
         pipelining.check_recomputation(self.graph, options)
-        self.stashed: set[str] = set()
-        if options.enablePipelining:
-            self.stashed = pipelining.check_pipeline(
-                self.graph, self.placement, options, data_flow, self.ipus
-            )
 
         scaling = options.automaticLossScalingSettings.enabled
         self.tracked = loss_scaling.tracked_tensors(self.graph, options, optimizer) if scaling else []
         variables = layout.weights(self.graph)
         self.updater = None if optimizer is None else self._make_updater(optimizer, variables)
-        if self.updater is not None:
+        if optimizer is not None and self.updater is not None:
             sliced = sliced_updates(self.graph)
-            self._check_clipping(self.updater, sliced)
+            if options.enableGradientAccumulation:
+                check_tied_lookups(self.graph, sliced, optimizer)
+            check_clipping(self.updater, sliced, options, self.graph.options.disabled_patterns)
             variables.update(layout.optimizer_variables(self.updater, sliced))
+        self.stashed: set[str] = set()
+        if options.enablePipelining:
+            self.stashed = pipelining.check_pipeline(
+                self.graph, self.placement, options, data_flow, self.ipus, self.tracked
+            )
         self.variables = Variables(variables, self.replicas, options.enableVariablesCaching)
         self.probes = self._anchored_probes()
         self.types = dict(self.graph.types)
@@ -129,22 +133,6 @@ class Blueprint:
                 raise NotEmulatedError("Clipping, or accumulating in the velocity, with replica groups")
         return updater
 
-    def _check_clipping(self, updater: Updater, sliced: dict[str, Slices]) -> None:
-        options = self.options
-        serial = options.accumulateOuterFragmentSettings.schedule is AccumulateOuterFragmentSchedule.Serial
-        for names, _ in updater.clipping:
-            option_rules.refuse_first(
-                {
-                    "To clip in a pipeline, change accumulateOuterFragmentSettings.schedule from Serial.": (
-                        options.enablePipelining and serial
-                    ),
-                    "The schedule has a cycle: a serialised matmul updates each slice before it computes the next, "
-                    "and clipping needs them all first.": (
-                        not options.enableGradientAccumulation and not sliced.keys().isdisjoint(names)
-                    ),
-                }
-            )
-
     def _anchored_probes(self) -> dict[str, Probe]:
         anchors, probes = self.data_flow.anchors(), {}
         if self.updater is not None:
@@ -178,6 +166,7 @@ def _graph_options(options: SessionOptions, device: DeviceInfo, patterns: Patter
         stochastic_rounding=options.enableStochasticRounding and hardware,
         floating_point_checks=options.enableFloatingPointChecks and hardware,
         strided_group_norm=options.groupNormStridedChannelGrouping,
+        stable_norm=options.enableStableNorm,
         disabled_patterns=disabled_patterns(patterns),
     )
 

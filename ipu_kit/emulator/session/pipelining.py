@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
+from typing import Sequence
 
 from ipu_kit.emulator.data_flow import DataFlow
 from ipu_kit.emulator.engine import Graph, Node
@@ -14,7 +16,9 @@ from ipu_kit.emulator.pipeline.operators import RECOMPUTE_ATTRIBUTE, Kind, Opera
 from ipu_kit.emulator.pipeline.stashes import stashed_tensors
 from ipu_kit.emulator.session.option_rules import is_implicit_pipeline, refuse_first
 from ipu_kit.emulator.session.placement import marks_of
+from ipu_kit.emulator.session.tied_tables import tied_lookups
 from ipu_kit.emulator.settings import SessionOptions
+from ipu_kit.emulator.updates import ACCUMULATOR_PREFIX
 
 
 def check_recomputation(graph: Graph, options: SessionOptions) -> None:
@@ -34,9 +38,14 @@ def check_recomputation(graph: Graph, options: SessionOptions) -> None:
 
 
 def check_pipeline(
-    graph: Graph, placement: dict[Node, int], options: SessionOptions, data_flow: DataFlow, ipus: int
+    graph: Graph,
+    placement: dict[Node, int],
+    options: SessionOptions,
+    data_flow: DataFlow,
+    ipus: int,
+    tracked: Sequence[str],
 ) -> set[str]:
-    """Returns the tensors that an implicit pipeline stashes."""
+    """Returns the tensors that an implicit pipeline stashes. `tracked` are those of automatic loss scaling."""
     implicit = is_implicit_pipeline(options)
     refuse_first(
         {
@@ -52,7 +61,8 @@ def check_pipeline(
     _check_order(graph, stages, popart_internal_exception if given else popart_exception)
     _check_weights(graph, placement)
     operators = forward_operators(graph, stages, placement)
-    backward = backward_operators(graph, operators) if graph.training else []
+    tied = tied_lookups(graph) if options.enableGradientAccumulation else {}
+    backward = backward_operators(graph, operators, tied, tracked) if graph.training else []
     operators = [*sorted(operators, key=lambda operator: operator.added), *backward]
     _merge_neighbours(operators)
     _check_depth(sorted({operator.stage for operator in operators}), options, data_flow)
@@ -60,6 +70,8 @@ def check_pipeline(
         return set()
     _merge_neighbours(operators)  # Closing a gap makes new neighbours, which PopART runs as one stage.
     mode = options.autoRecomputation
+    if tracked and mode is not RecomputationType.Pipeline:
+        _check_loss_scale_readers(graph, operators)
     return stashed_tensors(graph, [*operators, *insert_copies(operators)], mode)
 
 
@@ -104,6 +116,21 @@ def _check_depth(stages: list[int], options: SessionOptions, data_flow: DataFlow
         raise popart_exception(
             f"The pipeline has {count} stages, so {name} must be at least {count}, not {depth}."
         )
+
+
+def _check_loss_scale_readers(graph: Graph, operators: list[Operator]) -> None:
+    """The updates read a scale of their type from the loss's stage. PopART stashes it, and cannot order that."""
+    loss = next(operator for operator in operators if graph.loss in operator.writes)
+    stages: dict[object, set[int]] = defaultdict(set)
+    for update in (operator for operator in operators if operator.op == "Accumulate"):
+        dtype = graph.types[update.outputs[0][len(ACCUMULATOR_PREFIX) :]].dtype
+        stages[dtype].add(update.stage if update.ipu == loss.ipu else loss.stage)
+    for found in stages.values():
+        if len(found) > 1:
+            raise popart_exception(
+                f"The schedule has a cycle: the automatic loss scale is needed in stages {sorted(found)} of IPU "
+                f"{loss.ipu}. Use RecomputationType.Pipeline, or a fixed loss scale."
+            )
 
 
 def _check_weights(graph: Graph, placement: dict[Node, int]) -> None:

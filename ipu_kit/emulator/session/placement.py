@@ -36,6 +36,22 @@ def check_ipus_exist(placement: dict[Node, int], ipus: int) -> None:
             raise popart_exception(f"{node} is on virtual graph {ipu}, but a replica has only {ipus} IPUs.")
 
 
+def check_shared_axes(graph: Graph, placement: dict[Node, int]) -> None:
+    """A constant is on the IPU of its first reader. The others get a copy, whose value PopART does not know."""
+    homes: dict[str, int] = {}
+    axes = {node: node.static_names[1] for node in graph.nodes if node.op == "CumSum"}
+    for node in sorted(
+        graph.nodes, key=lambda each: (each.attributes.get("__pipeline_stage", 0), placement[each])
+    ):
+        for name in (*node.reads, axes.get(node, "")):
+            homes.setdefault(name, placement[node])
+        if node in axes and homes[axes[node]] != placement[node]:
+            raise popart_exception(
+                f"{node} on IPU {placement[node]} needs the value of its axis '{axes[node]}', which is a constant "
+                f"only on IPU {homes[axes[node]]}. Give each IPU a constant of its own."
+            )
+
+
 def _shares(ratios: Sequence[float], ipus: int) -> Sequence[float]:
     if ratios and (len(ratios) != ipus or min(ratios) <= 0 or abs(sum(ratios) - 1) > 1e-6):
         raise popart_exception(f"virtualGraphSplitRatios needs {ipus} positive numbers that add up to 1.")
