@@ -15,6 +15,10 @@ from ipu_kit.runtime.measurement import Measurement, Summary
 
 TOLERANCE = 3e-2  # of an output's largest value
 _NORM_TOLERANCE = 5e-2
+# Among this many inputs of a Relu or the like, rounding takes some across the kink, which changes their gradients
+# altogether and does no harm. The tolerance is then a cosine of 0.99.
+_MANY_KINKS, _TOLERANCE_WITH_KINKS = 4096, 0.14
+_KINKED = frozenset({"Abs", "Clip", "LeakyRelu", "Max", "MaxPool", "Min", "Relu"})
 # Beside the largest gradient, one that is zero in exact arithmetic is this much rounding noise.
 _HALF_NOISE, _FLOAT_NOISE = 1e-2, 1e-5
 
@@ -48,6 +52,8 @@ def gradient_difference(half: Measurement, wide: Measurement) -> Difference | No
     """The first going backwards that is more than rounding explains, or else is not finite."""
     largest = max(map(_root_mean_square, wide.weight_gradients.values()), default=0.0)
     names = {tensor: name for name, entry in wide.graph.state.items() for tensor in entry.layout.tensors}
+    kinks = sum(wide.graph.types[node.inputs[0]].size for node in wide.graph.nodes if node.op in _KINKED)
+    tolerance = _TOLERANCE_WITH_KINKS if kinks >= _MANY_KINKS else _NORM_TOLERANCE
     found = []
     readers = {
         name: node for node in wide.graph.nodes for name in node.inputs if name in wide.weight_gradients
@@ -58,7 +64,7 @@ def gradient_difference(half: Measurement, wide: Measurement) -> Difference | No
         # An optimizer such as Adam moves a weight with a small gradient as far as any, unless it is zero.
         is_lost = _root_mean_square(expected) > _FLOAT_NOISE * largest and _is_flushed(actual, expected)
         error = _error(actual, expected, 0.0 if is_lost else _HALF_NOISE * largest)
-        if error > _NORM_TOLERANCE:
+        if error > tolerance:
             found.append(
                 Difference(f"the gradient of {names.get(tensor, tensor)!r}", error, str(reader.scope))
             )

@@ -14,6 +14,7 @@ from ipu_kit.emulator import engine
 from ipu_kit.graph.ir import Graph, Node
 from ipu_kit.graph.onnx_export import to_onnx
 from ipu_kit.graph.precision.values import STANDS_FOR_INFINITY
+from ipu_kit.graph.precision.widening import HALF_MASK
 
 _SAMPLE = 4099  # elements. A prime, so that the stride does not keep to one channel.
 
@@ -91,6 +92,7 @@ def _summarise(summaries: dict[str, Summary], scale: float, name: str, tensor: t
         if not largest < STANDS_FOR_INFINITY:
             peak = float(sizes.where(sizes < STANDS_FOR_INFINITY, sizes.new_zeros(())).max())
         sample = flat[torch.arange(min(_SAMPLE, len(flat))) * len(flat) // min(_SAMPLE, len(flat))]
+        sample = sample.masked_fill((sample <= -STANDS_FOR_INFINITY) & sample.isfinite(), -HALF_MASK)
         summaries[name] = Summary(
             peak / scale, bool(np.isfinite(largest)), sample.numpy() / np.float32(scale)
         )

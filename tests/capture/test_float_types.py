@@ -182,3 +182,24 @@ def test_a_bundle_keeps_the_models_own_dtypes(tmp_path):
     export_bundle(emulated(), model, (x,), tmp_path)
     with emulated().build(Bundle(tmp_path), (x,)) as session:
         torch.testing.assert_close(tuple(session.run(x).values()), model(x))
+
+
+def clamped_if_infinite(h):
+    if h.dtype == torch.float16 and (torch.isinf(h).any() or torch.isnan(h).any()):
+        limit = torch.finfo(h.dtype).max - 1000
+        h = torch.clamp(h, min=-limit, max=limit)
+    return h
+
+
+def clamped_unless_finite(h):
+    if not torch.isfinite(h).all():
+        h = h.clamp(max=torch.finfo(h.dtype).max - 1000)
+    return h
+
+
+@pytest.mark.parametrize("guard", [clamped_if_infinite, clamped_unless_finite])
+def test_a_branch_that_clamps_an_overflow_is_taken_whatever_the_example(guard):
+    with emulated().build(scaled(lambda h: guard(h * 1000)), (torch.ones(1, 4).half(),)) as session:
+        assert session.run(torch.tensor([[1, 2, 3, 100]]).half())["output"].tolist() == [
+            [1000, 2000, 3000, 64_512]
+        ]

@@ -173,6 +173,8 @@ class Interceptor(TorchFunctionMode):
         varies = self._flow.varies(call.operands)
         if varies and value_checks.seeks_shortcut():
             return False
+        if varies and (answer := value_checks.overflow_answer()) is not None:
+            return answer
         result = call.func(*map_tensors(Tensor.detach, call.args), **call.kwargs)
         if varies and not value_checks.only_validates():
             self.recorder.read_value(call, _VALUE_READS[call.name])

@@ -39,6 +39,15 @@ def seeks_shortcut() -> bool:
     return frame is not None and _is_one_of(frame, _SHORTCUT_TESTS)
 
 
+def overflow_answer() -> bool | None:
+    """The answer that takes the branch, if the read only decides whether to clamp an overflow.
+
+    Such a clamp, to about the type's limit, leaves every other value as it is, so it can always run.
+    """
+    frame = next(model_frames(), None)
+    return _lines_of(frame.f_code.co_filename).clamping.get(frame.f_lineno) if frame else None
+
+
 def only_validates() -> bool:
     """Whether a library is reading the value merely to warn, or to raise an error that the model lets through."""
     frames = list(model_frames())
@@ -66,6 +75,7 @@ def _is_one_of(frame: FrameType, names: frozenset[str]) -> bool:
 class _Lines:
     validating: set[int] = field(default_factory=set)
     catching: set[int] = field(default_factory=set)  # an error that is raised here may be handled
+    clamping: dict[int, bool] = field(default_factory=dict)
 
 
 @lru_cache(maxsize=64)
@@ -79,6 +89,8 @@ def _lines_of(filename: str) -> _Lines:
         if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and _only_complains(node, function)):
             if not _contains(node.test, ast.NamedExpr):
                 lines.validating.update(_span(node.test, node.test))
+        elif isinstance(node, ast.If) and (answer := _enters_overflow_clamp(node)) is not None:
+            lines.clamping.update(dict.fromkeys(_span(node.test, node.test), answer))
         elif isinstance(node, (ast.Try, ast.With)) and _catches(node):
             lines.catching.update(_span(node.body[0], node.body[-1]))
     return lines
@@ -98,6 +110,25 @@ def _span(first: ast.stmt | ast.expr, last: ast.stmt | ast.expr) -> range:
 
 def _contains(node: ast.AST, *kinds: type) -> bool:
     return any(isinstance(inner, kinds) for inner in ast.walk(node))
+
+
+def _enters_overflow_clamp(node: ast.If) -> bool | None:
+    """For `if isinf(x).any():` or `if not isfinite(x).all():`, then `limit = finfo(...)...` and a clamp to it."""
+    asked = _called(node.test)
+    if node.orelse or not all(isinstance(statement, ast.Assign) for statement in node.body):
+        return None
+    if [_called(statement) for statement in node.body] not in ([{"finfo"}, {"clamp"}], [{"clamp", "finfo"}]):
+        return None
+    if any(_contains(statement, ast.Div, ast.Mult) for statement in node.body):  # a bound far below the limit
+        return None
+    if asked == {"isfinite", "all"} and _contains(node.test, ast.Not):
+        return False
+    is_any = asked in ({"isinf", "any"}, {"isinf", "isnan", "any"})
+    return True if is_any and not _contains(node.test, ast.Not) else None
+
+
+def _called(node: ast.AST) -> set[str]:
+    return {getattr(inner.func, "attr", "") for inner in ast.walk(node) if isinstance(inner, ast.Call)}
 
 
 def _catches(node: ast.Try | ast.With) -> bool:
