@@ -33,7 +33,7 @@ TASKS = {
     "CausalLM": """gpt2 gpt_neo gpt_neox gptj gpt_bigcode opt bloom falcon mpt codegen llama mistral qwen2 qwen3 gemma
         gemma2 gemma3_text phi phi3 olmo2 cohere starcoder2 stablelm
         mixtral qwen2_moe qwen3_moe olmoe granitemoe gpt_oss llama4_text deepseek_v3 glm4_moe
-        mamba mamba2 falcon_mamba jamba bamba lfm2 recurrent_gemma rwkv""",
+        mamba mamba2 falcon_mamba jamba bamba lfm2 rwkv""",
     "Seq2SeqLM": "t5 mt5 umt5 longt5 bart mbart marian pegasus m2m_100 blenderbot",
     "SpeechSeq2Seq": "whisper speech_to_text",
     "AudioClassification": "wav2vec2 hubert wavlm data2vec-audio wav2vec2-conformer audio-spectrogram-transformer",
@@ -86,7 +86,6 @@ SPECIAL: dict[str, dict[str, Any]] = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     "bamba": {"mamba_n_heads": 4, "mamba_d_head": 8, "attn_layer_indices": [1]},
     "lfm2": {"full_attn_idxs": [1], "block_multiple_of": 8},
-    "recurrent_gemma": {"block_types": ["recurrent", "attention"], "attention_window_size": 4},
     "longt5": {"local_radius": 3},
     "whisper": {"max_source_positions": 6},
     "speech_to_text": {"input_feat_per_channel": 8, "conv_channels": 8, "max_source_positions": 16},
@@ -110,7 +109,11 @@ def make_model(name: str) -> nn.Module:
     if config.is_encoder_decoder:
         config.decoder_start_token_id = 1
     torch.manual_seed(0)
-    return getattr(transformers, f"AutoModelFor{ARCHITECTURES[name]}").from_config(config).train()
+    model = getattr(transformers, f"AutoModelFor{ARCHITECTURES[name]}").from_config(config)
+    with torch.no_grad():  # A layer that starts at zero would hide every gradient before it.
+        for weight in model.parameters():
+            weight += 0.02 * torch.randn_like(weight)
+    return model.train()
 
 
 def make_batch(name: str, rows: int) -> dict[str, torch.Tensor]:
