@@ -16,8 +16,8 @@ from ipu_kit.graph.factors import stashes_weights
 from ipu_kit.graph.ir import Graph, Node, Scope
 from ipu_kit.graph.random_draws import draws_to_keep, with_repeatable_draws
 from ipu_kit.graph.scope_settings import ScopeTable, Settings
-from ipu_kit.graph.stages import stage_positions
-from ipu_kit.graph.tied_tables import SPARSE
+from ipu_kit.graph.stages import stage_ipus, stage_positions
+from ipu_kit.graph.tied_tables import SPARSE, sparse_readers
 from ipu_kit.graph.transfers import KEEP_IDENTITY
 from ipu_kit.graph.updates import updates
 
@@ -68,6 +68,37 @@ def recompute_for_loss_scaling(graph: Graph, asked: str | None) -> Graph:
     )
     fix = "Set auto_recomputation to 'Pipeline', or loss_scaling to a number."
     return replace(graph.copy(), problems=[*graph.problems, Problem("config", message, fix)])
+
+
+def stages_that_wait_for_last(graph: Graph, *, scales_loss: bool) -> set[int]:
+    """The earlier stages of the last one's IPU whose backward passes take up something of the last one's.
+
+    That is its share of a tied weight's gradient, or its statistics for automatic loss scaling.
+    """
+    positions, consumers, sparse = stage_positions(graph), graph.consumers(), sparse_readers(graph)
+    ipus = stage_ipus(graph)
+    last, waiting, training = len(ipus) - 1, set(), set()
+    for name in (name for name, weight in graph.weights.items() if weight.trainable):
+        training.update(positions[node] for node in consumers[name] if node.placement.ipu == ipus[last])
+        stages = {positions[node] for node in consumers[name] if node not in sparse}
+        if last in stages:
+            waiting.add(min(stages))
+    if scales_loss and last in training:
+        waiting.add(min(training))
+    return waiting - {last}
+
+
+def restore_problems(graph: Graph, *, scales_loss: bool) -> list[Problem]:
+    """Pipeline recomputation restores the last stage's inputs for each of those stages, and can for only one."""
+    stages = sorted(stages_that_wait_for_last(graph, scales_loss=scales_loss))
+    message = (
+        f"The last stage shares weights{', or the automatic loss scale,' * scales_loss} with stages {stages} of its "
+        "IPU. PopART recomputes such a pipeline only if that is one stage."
+    )
+    fix = "Cut so that it is, or drop `recompute` and set auto_recomputation to 'NoRecompute'"
+    return [Problem("placement", message, f"{fix}{' and loss_scaling to a number' * scales_loss}.")] * (
+        len(stages) > 1
+    )
 
 
 def _wishes_recomputation(node: Node) -> bool:

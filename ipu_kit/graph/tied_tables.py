@@ -23,8 +23,11 @@ SPARSE = "sparse_gradient"  # the setting that marks a lookup which the patterns
 _EXCLUDED = "__exclude_patterns"
 
 
-def tied_lookups(graph: Graph, accumulator: np.dtype, *, across_stages: bool) -> list[Node]:
-    """The first lookup in each table that a head multiplies by. `across_stages` asks for one in a later stage."""
+def tied_lookups(graph: Graph, accumulator: np.dtype, *, across_stages: bool, only_whole: bool) -> list[Node]:
+    """The first lookup in each table that a head multiplies by.
+
+    `across_stages` asks for a head in a later stage, and `only_whole` that the table's other readers share a stage.
+    """
     consumers, positions = graph.consumers(), stage_positions(graph)
     with_gradient = tensors_with_gradients(graph)
     found = []
@@ -40,9 +43,19 @@ def tied_lookups(graph: Graph, accumulator: np.dtype, *, across_stages: bool) ->
             and all(is_plain and node.outputs[0] in with_gradient for node, is_plain in heads)
             and lookup.outputs[0] in with_gradient
             and not (across_stages and all(positions[node] <= positions[lookup] for node, _ in heads))
+            and not (
+                only_whole and len({positions[node] for node in consumers[table] if node is not lookup}) > 1
+            )
         ):
             found.append(lookup)
     return found
+
+
+def sparse_readers(graph: Graph) -> set[Node]:
+    """The marked lookups and the casts before them, none of which hands its table a gradient."""
+    lookups = {node for node in graph.nodes if SPARSE in node.settings}
+    producers = graph.producers() if lookups else {}
+    return lookups | {producers[node.inputs[0]] for node in lookups if node.inputs[0] in producers}
 
 
 def _heads(graph: Graph, consumers: Mapping[str, list[Node]], table: str) -> Iterator[tuple[Node, bool]]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ipu_kit.graph.gradients import tensors_with_gradients
 from ipu_kit.graph.ir import Graph, Node
-from ipu_kit.graph.stages import stage_positions
+from ipu_kit.graph.stages import stage_ipus, stage_positions
 
 # Without these PopART removes an Identity, and its placement and marks with it.
 KEEP_IDENTITY = {"__exclude_patterns": ["PreUniRepl", "PostNRepl"]}
@@ -33,24 +33,27 @@ def constants_per_ipu(graph: Graph) -> Graph:
 
 
 def relay_through_stages(graph: Graph, *, recomputed: bool) -> Graph:
-    """Hand a tensor from stage to stage by Identity nodes, where PopART's own way would fail.
-
-    What a later stage of the same IPU reads, PopART stashes instead, and it cannot recompute from such a tensor in
-    both stages. Nor can it copy a gradient through a stage that has no backward pass of its own.
-    """
+    """Send tensors on from their stages by Identity nodes, where PopART's own way would fail. See `_stops`."""
     positions = stage_positions(graph)
     hosts = {position: node for node, position in reversed(positions.items())}
-    result = graph.copy()
+    result, producers = graph.copy(), graph.producers()
     relays: dict[int, list[Node]] = defaultdict(list)
     arrivals: dict[tuple[str, int], str] = {}
-    for name, (first, last) in _spans_to_relay(graph, positions, recomputed).items():
+    for name, stops in _stops(graph, positions, recomputed).items():
         carried = name
-        for position in range(first + 1, last):
-            relayed = arrivals[name, position + 1] = f"{name}@relay{position}"
+        for position in sorted(stops):
+            relayed = f"{name}@relay{position}"
+            arrivals.update({(name, later): relayed for later in range(position + 1, len(hosts))})
             result.types[relayed] = graph.types[name]
-            host = hosts[position]
-            relay = Node("Identity", (carried,), (relayed,), KEEP_IDENTITY)
-            relays[position].append(replace(relay, scope=host.scope, placement=host.placement))
+            if name in producers and positions[producers[name]] == position:
+                host = producers[name]
+            else:
+                host = replace(hosts[position], settings={})
+            relays[position].append(
+                replace(
+                    host, op="Identity", domain="", inputs=(carried,), outputs=(relayed,), attrs=KEEP_IDENTITY
+                )
+            )
             carried = relayed
     if not arrivals:
         return graph
@@ -62,19 +65,37 @@ def relay_through_stages(graph: Graph, *, recomputed: bool) -> Graph:
     return result
 
 
-def _spans_to_relay(graph: Graph, positions: dict[Node, int], recomputed: bool) -> dict[str, tuple[int, int]]:
-    """The first and the last stage of each tensor that needs relays."""
-    ipus = {position: node.placement.ipu for node, position in positions.items()}
+def _stops(graph: Graph, positions: dict[Node, int], recomputed: bool) -> dict[str, set[int]]:
+    """For each tensor that several stages use, those in which it needs an Identity."""
+    ipus = stage_ipus(graph)
     with_gradient = tensors_with_gradients(graph) if graph.training else set()
-    differentiated = {positions[node] for node in graph.nodes if not with_gradient.isdisjoint(node.outputs)}
+    trained = with_gradient.intersection(graph.weights)
+    # Any other stage's backward pass may be empty, or consist of operators that PopART drops.
+    training = {position for node, position in positions.items() if not trained.isdisjoint(node.inputs)}
+    reads: dict[str, set[int]] = defaultdict(set)
     visits: dict[str, set[int]] = defaultdict(set)
     for node, position in positions.items():
         for name in filter(None, (*node.inputs, *node.outputs)):
             if name not in graph.weights and name not in graph.constants:
                 visits[name].add(position)
-    return {
-        name: (min(stages), max(stages))
-        for name, stages in visits.items()
-        if (recomputed and len({ipus[stage] for stage in stages}) < len(stages))
-        or (name in with_gradient and not differentiated.issuperset(range(min(stages) + 1, max(stages))))
-    }
+                reads[name].update([position] * (name in node.inputs))
+    stops: dict[str, set[int]] = defaultdict(set)
+    for name, stages in visits.items():
+        first, last = min(stages), max(stages)
+        if first == last:
+            continue
+        if name in with_gradient:
+            # A gradient cannot be copied through a stage that has no backward pass.
+            stops[name].update(set(range(first, last)) - training)
+        if not recomputed:
+            continue
+        # What two stages of one IPU use, PopART stashes, and it cannot recompute from such a tensor in both.
+        if len({ipus[stage] for stage in stages}) < len(stages):
+            stops[name].update(range(first + 1, last))
+        # So too with a gradient that goes back to an IPU's earlier stage by way of sums alone.
+        if name in with_gradient and any(ipus[stage] in ipus[:first] for stage in stages - {first}):
+            stops[name].add(first)
+        # A tensor that is recomputed from and also copied needs a clone for the copy. PopART makes one only under
+        # Pipeline recomputation, and may then merge it with an Identity of the backward pass.
+        stops[name].update(reads[name] - {last})
+    return stops

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from ipu_kit.graph import ops
 from ipu_kit.graph.factors import held_factor
 from ipu_kit.graph.ir import Graph, Node
-from ipu_kit.graph.recompute import ATTRIBUTE, CHECKPOINT
-from ipu_kit.graph.tied_tables import SPARSE
+from ipu_kit.graph.recompute import ATTRIBUTE, CHECKPOINT, stages_that_wait_for_last
+from ipu_kit.graph.tied_tables import sparse_readers
 from ipu_kit.plan.buffers import Buffers
 from ipu_kit.plan.operators import hidden_bytes, saved_tensors
 
@@ -38,9 +38,12 @@ class Stashes:
         positions: Mapping[Node, int],
         with_gradient: Collection[str],
         mode: str | None,
+        *,
+        scales_loss: bool,
     ) -> None:
         self._graph, self._buffers, self._positions = graph, buffers, positions
         self._with_gradient, self._mode = set(with_gradient), mode
+        self._scales_loss = scales_loss
         self._last = max(positions.values(), default=0)
         self._consumers = graph.consumers()
         self._varying = graph.downstream(
@@ -49,11 +52,10 @@ class Stashes:
         ) - set(graph.weights)
 
     def __iter__(self) -> Iterator[Stash]:
-        waiting = list(self._waiting_gradients())
-        yield from waiting
+        yield from self._waiting_gradients()
         if self._mode == "Pipeline":
-            from_last = [stash.depth for stash in waiting if self._positions[stash.node] == self._last]
-            yield from self._recomputation_roots(max(from_last, default=1))
+            waiting = stages_that_wait_for_last(self._graph, scales_loss=self._scales_loss)
+            yield from self._recomputation_roots(self._last - min(waiting, default=self._last) + 1)
         else:
             yield from self._activations()
 
@@ -93,19 +95,21 @@ class Stashes:
             return
         # The other modes keep only the first of these on each path from a stage's inputs.
         stashed = {key for key, stash in shared.items() if stash.depth > 1 or self._last == 0}
-        kept = self._before_first(stashed)
+        kept = self._before_first(stashed, {(name, stash.node) for name, stash in own})
         yield from (shared[key] for key in stashed & kept)
         yield from (stash for name, stash in own if (name, stash.node.placement.ipu) in kept - stashed)
 
-    def _before_first(self, stashed: set[tuple[str, int]]) -> set[tuple[str, int]]:
-        """The tensors that cannot be recomputed from `stashed`, and those that leave their IPU."""
+    def _before_first(
+        self, stashed: set[tuple[str, int]], copied: set[tuple[str, Node]]
+    ) -> set[tuple[str, int]]:
+        """The tensors that cannot be recomputed from `stashed` or `copied`, and those that leave their IPU."""
         kept: set[tuple[str, int]] = set()
         for node in self._graph.nodes:
             ipu = node.placement.ipu
             inputs = {(name, ipu) for name in self._varying.intersection(node.inputs)}
             kept.update(key for key in inputs if self._arrives(key[0], node))
             leaves = any(each.placement.ipu != ipu for name in node.outputs for each in self._consumers[name])
-            if leaves or any(key in kept and key not in stashed for key in inputs):
+            if leaves or any((name, node) not in copied for name, _ in (inputs & kept) - stashed):
                 kept.update((name, ipu) for name in node.outputs)
         return kept
 
@@ -142,8 +146,13 @@ class Stashes:
 
     def _waiting_gradients(self) -> Iterator[Stash]:
         """The shares of a gradient are summed when the last is ready, in the stage of the first reader."""
+        sparse = sparse_readers(self._graph)
         for name in self._with_gradient:
-            readers = [node for node in self._consumers[name] if self._passes_gradient(node)]
+            readers = [
+                node
+                for node in self._consumers[name]
+                if node not in sparse and not self._with_gradient.isdisjoint(node.outputs)
+            ]
             if not readers:
                 continue
             first = min(readers, key=self._positions.__getitem__)
@@ -154,9 +163,3 @@ class Stashes:
                 depth = self._positions[source] - self._positions[sink] + 1
                 if depth > 1 and source.placement.ipu == sink.placement.ipu:
                     yield Stash(source, self._buffers.size(name), depth)
-
-    def _passes_gradient(self, node: Node) -> bool:
-        """A tied lookup, and the cast before it, add their share to the accumulator instead."""
-        readers = self._consumers[node.outputs[0]] if node.op == "Cast" else [node]
-        is_sparse = any(each.settings.get(SPARSE) for each in readers)
-        return not is_sparse and not self._with_gradient.isdisjoint(node.outputs)

@@ -50,7 +50,9 @@ def survey(graph: Graph, setup: Setup) -> Survey:
     backward = Backward(graph, buffers, with_gradient, replayed, homes)
     backward.add_to(loads, setup.row_share)
     if setup.pipelined:
-        _add_stashes(Stashes(graph, buffers, positions, with_gradient, mode), positions, loads, setup)
+        scales_loss = setup.strategy.loss_scaling == "auto"
+        stashes = Stashes(graph, buffers, positions, with_gradient, mode, scales_loss=scales_loss)
+        _add_stashes(stashes, positions, loads, setup)
     if not setup.training:
         for node, size in live_bytes(graph, buffers).items():
             loads[node].live = loads[node].rebuilt = size

@@ -18,6 +18,7 @@ from ipu_kit.graph.recompute import (
     mark_recomputation,
     may_recompute_unasked,
     recompute_for_loss_scaling,
+    restore_problems,
 )
 from ipu_kit.graph.scope_settings import LOSS_SCOPE, resolve_settings
 from ipu_kit.graph.stages import number_stages, start_on_ipu_0
@@ -54,6 +55,8 @@ def run_passes(strategy: IpuStrategy, lowered: Graph, optimizer: OptimizerSpec |
             graph = recompute_for_loss_scaling(graph, strategy.auto_recomputation)
         mode = automatic_mode(graph, strategy.auto_recomputation, pipelined=True)
         graph = relay_through_stages(graph, recomputed=mode is not None)
+        if mode == "Pipeline":
+            graph.problems += restore_problems(graph, scales_loss=strategy.loss_scaling == "auto")
     graph = constants_per_ipu(compile_in_quantized(annotate(strategy, graph)))
     if strategy.enable_pipelining and _needs_seed(strategy, graph):
         graph = start_on_ipu_0(graph)
@@ -93,7 +96,11 @@ def accumulate_tied_tables(strategy: IpuStrategy, graph: Graph, optimizer: Optim
     settings = StateSettings.from_strategy(strategy).merged_with(optimizer)
     accumulator = np.dtype("float16" if settings.accum_type == "FLOAT16" else "float32")
     is_possible = _finds_accumulators(strategy, optimizer)
-    lookups = tied_lookups(graph, accumulator, across_stages=not asked) if is_possible else []
+    lookups = (
+        tied_lookups(graph, accumulator, across_stages=not asked, only_whole=strategy.loss_scaling == "auto")
+        if is_possible
+        else []
+    )
     return offer_lookups(graph, lookups, accumulator) if lookups or asked else graph
 
 

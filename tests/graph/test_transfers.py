@@ -78,3 +78,27 @@ def test_a_pipeline_with_a_random_seed_starts_on_ipu_0(ratio, options, first):
     strategy = emulated(scopes={"0": {"ipu": 1}, "2": {"ipu": 0}}, **PIPELINE, **options)
     with strategy.build(model, rows(2), loss="cross_entropy", optimizer=ik.Optimizer("sgd")) as session:
         assert (placements(session)["0"], placements(session)["2"]) == ({(first, 0)}, {(1 - first, 1)})
+
+
+@pytest.mark.parametrize("mode", ["Pipeline", "Standard"])
+def test_under_recomputation_what_a_stage_reads_leaves_it_through_an_identity(mode):
+    def forward(m, x):
+        skip = m.a(x).relu()
+        return m.c(m.b(skip)) + skip
+
+    options = {"scopes": {"c": {"ipu": 1}}, "auto_recomputation": mode, **PIPELINE}
+    model = assert_trains_like_torch(linears(forward), rows(14), **options)
+    (skip,) = [node.output[0] for node in model.graph.node if node.op_type == "Relu"]
+    assert places(model)[skip] == {(0, 0)}
+
+
+def test_a_last_stage_tied_to_two_others_cannot_be_recomputed():
+    model = linears(lambda m, x: m.e(m.f(m.d(m.c(m.b(m.a(x)))))))()
+    model.e, model.f = nn.Linear(6, 6), nn.Linear(6, 6)
+    model.e.weight, model.f.weight = model.a.weight, model.c.weight
+    scopes = {"b": {"ipu": 1}, "c": {"ipu": 0}, "d": {"ipu": 1}, "f": {"ipu": 0}}
+    strategy = emulated(**{**PIPELINE, "accumulation_factor": 9}, scopes=scopes)
+    arguments = {"loss": "cross_entropy", "optimizer": ik.Optimizer("sgd")}
+    assert strategy.check(model, rows(2), **arguments) == []
+    (problem,) = strategy.copy(auto_recomputation="Pipeline").check(model, rows(2), **arguments)
+    assert "with stages [0, 2] of its IPU" in problem.message

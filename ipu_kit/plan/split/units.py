@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from ipu_kit.graph.ir import Graph, Node, Placement, Scope
 from ipu_kit.graph.placement import scopes_entered
 from ipu_kit.graph.scope_settings import LOSS_SCOPE, ScopeTable, Settings
-from ipu_kit.graph.tied_tables import SPARSE
+from ipu_kit.graph.tied_tables import sparse_readers
 from ipu_kit.plan.loads import Load, combined
 from ipu_kit.plan.survey import Survey
 from ipu_kit.strategy.scope_patterns import split_path
@@ -64,9 +64,7 @@ def measure_units(units: Sequence[Unit], found: Survey) -> None:
         ]
         for name in (*weights, *found.buffers.of((*node.inputs, *node.outputs))):
             visits[name].append(index)
-    lookups = [node.inputs[0] for node in found.graph.nodes if SPARSE in node.settings]
-    producers = found.buffers.producers
-    sparse = {producers[name].inputs[0] if name in producers else name for name in lookups}
+    sparse = {node.inputs[0] for node in sparse_readers(found.graph)}
     for index, unit in enumerate(units):
         unit.load = combined(loads[index])
     for name, indices in visits.items():
