@@ -24,7 +24,7 @@ _EXCLUDED = "__exclude_patterns"
 
 
 def tied_lookups(graph: Graph, accumulator: np.dtype, *, across_stages: bool, only_whole: bool) -> list[Node]:
-    """The first lookup in each table that a head multiplies by.
+    """The first lookup in the largest table that a head multiplies by. On a second table the names would clash.
 
     `across_stages` asks for a head in a later stage, and `only_whole` that the table's other readers share a stage.
     """
@@ -48,7 +48,7 @@ def tied_lookups(graph: Graph, accumulator: np.dtype, *, across_stages: bool, on
             )
         ):
             found.append(lookup)
-    return found
+    return sorted(found, key=lambda lookup: -graph.types[lookup.inputs[0]].size)[:1]
 
 
 def sparse_readers(graph: Graph) -> set[Node]:

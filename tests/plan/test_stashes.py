@@ -119,3 +119,10 @@ def test_automatic_loss_scaling_recomputes_a_pipeline_that_returns():
         assert popart_session(session)._blueprint.options.autoRecomputation.name == "Pipeline"
     with pytest.raises(ik.ConfigError, match="only with Pipeline recomputation"):
         build("NoRecompute")
+
+
+def test_the_patterns_are_given_one_block_of_a_serialised_table():
+    scopes = {**RETURN["scopes"], "embed": {"serialize": 4}}
+    with build_training(tied(), ids(), **{**RETURN, "scopes": scopes}) as session:
+        lookups = [attributes(node) for node in session.onnx_model.graph.node if node.op_type == "Gather"]
+    assert ["__exclude_patterns" in each for each in lookups] == [False, True, True, True]
