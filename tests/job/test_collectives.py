@@ -16,7 +16,7 @@ from support.small_models import emulated, mlp, rows
 import ipu_kit as ik
 from ipu_kit.host import launch
 
-# The last rank sends itself `number` as it reads a row for the `at`th time.
+# The last rank sends itself `number` as it reads its `at`th row after the first step.
 CODE = f"""{MODEL}
 import os
 
@@ -29,8 +29,8 @@ class Rows(torch.utils.data.Dataset):
         return len(self.x)
 
     def __getitem__(self, index):
-        self.reads += 1
-        if self.reads == self.at and int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
+        self.reads += os.path.exists(os.path.join(os.path.dirname(__file__), "run", "metrics.jsonl"))
+        if self.at and self.reads == self.at and int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
             os.kill(os.getpid(), self.number)
         return self.x[index], self.x[index, :3].argmax()
 """
@@ -76,7 +76,7 @@ def test_a_job_saves_and_evaluates_uneven_shares_as_replicas_do(tmp_path, count,
     ],
 )
 def test_a_signal_to_one_rank_ends_all_with_75(tmp_path, count, split, number):
-    job = job_with(tmp_path, steps=100, **{split: {"at": 30, "number": number.value}})
+    job = job_with(tmp_path, steps=100, **{split: {"at": 7, "number": number.value}})
     *others, last = train_on(count, job)
     assert [code for code, _, _ in others] == [75] * (count - 1), others
     report = others[0][1]

@@ -10,7 +10,7 @@ import torch
 from support import kills
 from support.cli import MODEL, read_log, run_cli, write_job
 
-# Rank 1 dies as it reads its 30th row, if the job's folder holds a file called `die`.
+# Rank 1 dies as it reads a row after the checkpoint of step 4, if the job's folder holds a file called `die`.
 CODE = f"""{MODEL}
 import os, pathlib
 
@@ -19,14 +19,14 @@ def normalized():
 
 class Rows(torch.utils.data.Dataset):
     def __init__(self):
-        self.x, self.reads = torch.randn(50, 6), 0
+        self.x = torch.randn(50, 6)
 
     def __len__(self):
         return len(self.x)
 
     def __getitem__(self, index):
-        self.reads += 1
-        if self.reads == 30 and os.environ.get("RANK") == "1" and pathlib.Path(__file__).with_name("die").exists():
+        here = pathlib.Path(__file__).parent
+        if os.environ.get("RANK") == "1" and (here / "die").exists() and (here / "run/checkpoints/step-4").exists():
             os.kill(os.getpid(), {signal.SIGKILL.value})
         return self.x[index] + 0.1 * torch.randn(6), self.x[index, :3].argmax()
 """
