@@ -33,7 +33,8 @@ def _outruns_mkl() -> bool:
     The gain needs a full-width AVX-512 unit, which came with the VP2INTERSECT instruction. Elsewhere it is not worth
     oneDNN's rounding error of up to twice MKL's. The choice is not timed: a resumed run must round as the first did.
     """
-    processor = getattr(torch.cpu, "get_capabilities", dict)()  # Older releases of torch report nothing.
+    # Older releases of torch report nothing.
+    processor: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return "AMD" in processor.get("cpu_name", "") and processor.get("avx512_vp2intersect", False)
 
 

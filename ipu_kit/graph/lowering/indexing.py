@@ -114,8 +114,8 @@ def scatter(x: Value, axis: int, indices: Value, updates: Value, reduction: str 
         return mean if x.is_float else (mean * count > total).where(mean - 1, mean).cast(x.dtype)
     wide, updates = x.widened(), updates.cast(x.dtype).widened()
     # Given a vector of indices, an IPU moves whole rows. Otherwise it looks up each element.
-    count = ((1,) * x.rank + indices.shape)[axis - x.rank]
-    by_rows = 1 < count == indices.size < updates.size and reduction in ("none", "add")
+    length = ((1,) * x.rank + indices.shape)[axis - x.rank]
+    by_rows = 1 < length == indices.size < updates.size and reduction in ("none", "add")
     indices = indices.reshape([-1]) if by_rows else indices.expand(updates.shape)
     if reduction == "none" and not by_rows:
         return wide.op("ScatterElements", indices, updates, axis=axis).cast(x.dtype)

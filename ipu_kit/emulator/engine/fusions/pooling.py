@@ -21,7 +21,7 @@ class _Strided(NamedTuple):
 def first_max_pool(call: Call) -> Kernel:
     """The first of a window's largest elements gets its gradient."""
     kernel, strides, result = (call.attribute(name) for name in ("kernel", "strides", "result"))
-    pool, wanted = MAX_POOLS[len(kernel)], (..., *map(slice, result.shape[2:]))
+    pool, wanted = MAX_POOLS[len(kernel)], (slice(None), slice(None), *map(slice, result.shape[2:]))
     return Kernel(lambda x: pool(x, kernel, strides)[wanted], [result], Stacking.ROWS, exact=True)
 
 

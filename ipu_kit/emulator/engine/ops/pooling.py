@@ -51,7 +51,11 @@ def _to_every_tie(window: Window, gradient: Tensor, y: Tensor, x: Tensor) -> Ten
     total = torch.zeros_like(padded)
     for starts in itertools.product(*map(range, window.kernel)):
         spans = zip(starts, window.output, window.strides)
-        taps = (..., *(slice(start, start + (count - 1) * step + 1, step) for start, count, step in spans))
+        taps = (
+            slice(None),
+            slice(None),
+            *(slice(start, start + (count - 1) * step + 1, step) for start, count, step in spans),
+        )
         total[taps] += gradient * (padded[taps] == y)
     return functional.pad(total, [-pad for pad in window.pads])
 
