@@ -56,7 +56,7 @@ _VALUE_DEPENDENT_SHAPE = words(
     "nonzero masked_select unique_dim unique_consecutive _unique _unique2 bincount repeat_interleave "
     "_pack_padded_sequence"
 )
-_SCALAR_READS = words("_local_scalar_dense equal allclose")
+SCALAR_READS = words("_local_scalar_dense equal allclose")
 _UNINITIALIZED = words("empty empty_like empty_strided new_empty new_empty_strided")
 _WORTH_SKIPPING = 1 << 14  # elements; below this the real operator is faster than its meta kernel
 
@@ -204,7 +204,7 @@ class Dataflow(TorchDispatchMode):
             )
 
     def _note_value_use(self, name: str, args: Any) -> None:
-        if name in _SCALAR_READS:
+        if name in SCALAR_READS:
             self.events.scalar_read = True
         elif name in _VALUE_DEPENDENT_SHAPE:
             self.events.dynamic_shapes.append(name.lstrip("_"))

@@ -21,6 +21,7 @@ EXAMPLE, ALIKE, UNLIKE = torch.tensor([[2, 0, 3, 1], [2, 3, 1, 0], [1, 0, 0, 4]]
 READS = {
     "branch": lambda h, n: h * 2 if n.sum() > 5 else -h,
     "item": lambda h, n: h * n.max().item(),
+    "compared_item": lambda h, n: h * ((n[0] * 9 + n[1]).item() > 10),
     "float": lambda h, n: h * float(n.float().mean()),
     "tolist": lambda h, n: h * sum(n.sort()[0].tolist()),
     "numpy": lambda h, n: h * float(n[:1].numpy().sum()),

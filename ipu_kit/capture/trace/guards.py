@@ -5,6 +5,8 @@ A shape that depends on values is compiled in the same way. Only the shape is ch
 
 from __future__ import annotations
 
+import dis
+import operator
 import reprlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -16,6 +18,7 @@ from torch import Tensor
 
 from ipu_kit.capture.dataflow import Dataflow
 from ipu_kit.capture.findings import Findings
+from ipu_kit.capture.sites import model_frames
 from ipu_kit.capture.tensors import map_tensors, to_array
 from ipu_kit.capture.trace.bindings import Bindings
 from ipu_kit.capture.trace.call import Call
@@ -37,6 +40,9 @@ _OUTCOMES: dict[str, Callable[..., Tensor]] = {
     ),
     "allclose": lambda *args, **kwargs: torch.isclose(*args, **kwargs).all(),
 }
+_COMPARISONS = dict(
+    zip(dis.cmp_op, (getattr(operator, name) for name in ["lt", "le", "eq", "ne", "gt", "ge"]))
+)
 
 
 @dataclass
@@ -82,6 +88,12 @@ class Guards:
         with self._intercepting:
             args, kwargs = map_tensors(Tensor.detach, (call.args, call.kwargs))
             outcome = _OUTCOMES[call.name](*args, **kwargs) if call.name in _OUTCOMES else args[0]
+        if call.name == "item" and (comparison := _comparison_after_item()):
+            compare, bound = comparison
+            with self._intercepting:
+                answer = compare(outcome, bound)
+            if answer.item() == compare(outcome.item(), bound):  # Python compares in float64
+                outcome, what = answer, f"The comparison of {what}"
         self.pin(outcome, what)
 
     def pin(self, tensor: Tensor, what: str) -> None:
@@ -117,6 +129,25 @@ class Guards:
             size, replacement = _FIXED_SHAPE[call.name](result, *call.args, **call.kwargs)
         self.pin(size, f"What decides the shape that {call.name.strip('_2')}() makes")
         return replacement
+
+
+def _comparison_after_item() -> tuple[Callable[..., Tensor], float] | None:
+    """In `x.item() > 10` the number goes nowhere else, so only the answer has to stay the same."""
+    frame = next(model_frames(), None)
+    if frame is None:
+        return None
+    code = [each for each in dis.get_instructions(frame.f_code) if each.opname != "PRECALL"]
+    for load, call, bound, test in zip(code, code[1:], code[2:], code[3:]):
+        if (
+            load.offset < frame.f_lasti < bound.offset
+            and (load.opname, load.argval) in (("LOAD_METHOD", "item"), ("LOAD_ATTR", "item"))
+            and (call.opname, call.arg) in (("CALL_METHOD", 0), ("CALL", 0))
+            and bound.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
+            and isinstance(bound.argval, (int, float))
+            and test.opname == "COMPARE_OP"
+        ):
+            return _COMPARISONS[test.argval], bound.argval
+    return None
 
 
 def _nonzero(result: Tensor, input: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ipu_kit.capture.dataflow import SHAPE_ONLY, Dataflow, Events, Operator
+from ipu_kit.capture.dataflow import SCALAR_READS, SHAPE_ONLY, Dataflow, Events, Operator
 from ipu_kit.capture.findings import SHAPE_FIX, Findings, Refusal
 from ipu_kit.capture.rewrites import OnnxOp, Output, find_rewrite, promoted
 from ipu_kit.capture.tensors import tensors_in, watched
@@ -100,7 +100,7 @@ class Recorder:
         """Put operators that have run on the tape. `caller` says what they make up."""
         for operator in operators:
             call = Call(operator.func, operator.name, operator.args, operator.kwargs)
-            if isinstance(operator.result, (bool, int, float)):
+            if operator.name in SCALAR_READS:
                 self.read_value(call, caller)
                 continue
             results = list(tensors_in(operator.result))
