@@ -167,6 +167,14 @@ class Graph:
                 readers[name].append(node)
         return readers
 
+    def upstream(self, tensors: Iterable[str]) -> set[str]:
+        """`tensors`, and all that they are computed from."""
+        reached = set(tensors)
+        for node in reversed(self.nodes):
+            if not reached.isdisjoint(node.outputs):
+                reached.update(filter(None, node.inputs))
+        return reached
+
     def downstream(self, tensors: Iterable[str]) -> set[str]:
         """`tensors`, and all that are computed from them."""
         reached = set(tensors)

@@ -121,7 +121,7 @@ def _rivals(graph: Graph, other: Port, scalar: Port) -> bool:
     """Whether `other` looks like a loss that `scalar` does not sum up: by its name, or by what it compares."""
     weights = [name for name, weight in graph.weights.items() if weight.trainable]
     learnt, producers = graph.downstream(weights), graph.producers()
-    own, theirs = (_ancestors(graph, port.tensor) for port in (scalar, other))
+    own, theirs = (graph.upstream([port.tensor]) for port in (scalar, other))
     if other.tensor not in learnt or not graph.types[other.tensor].is_float or "loss" in scalar.name.lower():
         return False
 
@@ -137,14 +137,6 @@ def _is_distance(node: Node, producers: dict[str, Node]) -> bool:
     difference = producers.get(node.inputs[0]) if node.inputs else None
     is_size = node.op in ("Abs", "Pow") or (node.op == "Mul" and node.inputs[0] == node.inputs[1])
     return is_size and difference is not None and difference.op == "Sub"
-
-
-def _ancestors(graph: Graph, tensor: str) -> set[str]:
-    found = {tensor}
-    for node in reversed(graph.nodes):
-        if not found.isdisjoint(node.outputs):
-            found.update(node.inputs)
-    return found
 
 
 def _with_loss(graph: Graph, loss: Port) -> Graph:

@@ -38,13 +38,15 @@ def scopes_entered(graph: Graph) -> Iterator[tuple[Node, list[Scope]]]:
         while empty and order[empty[0]] < position:
             yield empty.popleft()
 
-    previous: list[Scope] = []
+    previous: set[Scope] = set()
     for node in nodes:
         chain = node.scope.chain()
         new = [link for link in chain if link not in previous]
         entered = [scope for link in new for scope in (*empty_before(order.get(link, 0)), link)]
         yield node, [*entered, *empty_before(node.scopes_before)]
-        previous = chain
+        # Where entries are counted each scope is one: a loop over a ModuleList does not enter it again.
+        previous = previous if node.scopes_before else set()
+        previous.update(chain)
 
 
 def _cut_of(settings: Settings) -> dict[str, int]:

@@ -22,6 +22,7 @@ def number_stages(graph: Graph, *, pipelined: bool) -> Graph:
     placements = dict(zip(data_nodes, _numbered([node.placement for node in data_nodes], result.problems)))
     for update, reader in first_readers(graph, data_nodes).items():
         placements[update] = placements[reader]
+    placements.update(_beside_weights(graph, placements))
     result.nodes = _place_all(result, placements, pipelined)
     _make_shared_buffers_constant(result)
     if pipelined:
@@ -77,6 +78,19 @@ def _numbered(placements: list[Placement], problems: list[Problem]) -> list[Plac
             keys.append((stage,))
     numbers = {key: number for number, key in enumerate(sorted(set(keys)))}
     return [replace(placement, stage=numbers[key]) for placement, key in zip(placements, keys)]
+
+
+def _beside_weights(graph: Graph, placements: dict[Node, Placement]) -> dict[Node, Placement]:
+    """A value guard that reads no input is checked where the weights that it reads are first used."""
+    guards = {port.tensor for port in graph.outputs if port.name in graph.guards}
+    found = {}
+    for node in graph.nodes:
+        if node not in placements and not guards.isdisjoint(node.outputs):
+            from_weights = graph.downstream(graph.upstream(node.outputs) & graph.weights.keys())
+            users = (placements[user] for user in placements if not from_weights.isdisjoint(user.inputs))
+            if place := next(users, None):
+                found[node] = place
+    return found
 
 
 def _place_all(graph: Graph, placements: dict[Node, Placement], pipelined: bool) -> list[Node]:

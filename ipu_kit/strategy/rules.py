@@ -213,7 +213,6 @@ def _objective(strategy: IpuStrategy, build: _Build) -> Iterator[tuple[str, str]
         for name, is_set in (
             ("loss_normalization", strategy.loss_normalization == "update"),
             ("variable_loss_scaling", strategy.variable_loss_scaling),
-            ("value_guards", strategy.value_guards),
         ):
             if is_set:
                 yield f"{name} needs runtime 'popart', but runtime is 'poptorch'.", "Leave one of them out."

@@ -72,7 +72,7 @@ def test_a_random_branch_is_not_guarded():
 class Clamping(nn.Linear):
     def forward(self, x):
         x = super().forward(x)
-        if x.abs().max() > 100:
+        if x.abs().max() > 100 or self.weight.isnan().any():
             x = x.clamp(-100, 100)
         return x
 

@@ -15,6 +15,7 @@ import torch
 from ipu_kit.capture.sites import Link, ScopeTracker
 from ipu_kit.errors import ModelError
 from ipu_kit.graph.ir import Graph, Node, Scope
+from ipu_kit.graph.placement import scopes_entered
 from ipu_kit.graph.scope_settings import ScopeTable, Settings
 from ipu_kit.graph.stages import number_stages
 from ipu_kit.strategy.scope_recorder import ACTIVE_RECORDER
@@ -34,7 +35,8 @@ class BlockPlan:
     """An operator's place changes only where a scope begins or ends, so hooks on scopes can reproduce it."""
 
     def __init__(self, placed: Graph) -> None:
-        nodes = list(number_stages(placed, pipelined=False).data_nodes())
+        entries = dict(scopes_entered(number_stages(placed, pipelined=False)))
+        nodes = list(entries)
         self.blocks = sorted({_block_of(node) for node in nodes}) or [Block(0, 0)]
         self.first = _block_of(nodes[0]) if nodes else self.blocks[0]
         self.on_entry: dict[Scope, Block] = {}
@@ -42,7 +44,7 @@ class BlockPlan:
         seen: set[Scope] = set()
         for previous, node in zip([*nodes[:1], *nodes], nodes):
             chain, block = node.scope.chain(), _block_of(node)
-            entered = [link for link in chain if link not in seen]
+            entered = [link for link in entries[node] if link not in seen]
             seen.update(entered)
             if block == _block_of(previous):
                 continue

@@ -85,6 +85,13 @@ def _twice(self, x):
         return self.a(x)
 
 
+def _after_an_empty_block(m, x):
+    x = m.a.bias.addmm(x, m.a.weight)
+    with ik.ipu_shard_guard(index=1):
+        pass
+    return x.addmm(x, x.new_ones(x.shape[1], x.shape[1]))
+
+
 def _with_a_detour(self, x):
     x = self.a(x)
     with ik.NameScopeHelper("", ipu_offset=1):
@@ -139,6 +146,7 @@ PLACEMENTS = {
         [(0, 0), (0, 0), (1, 1), (2, 0), (2, 0)],
     ),
     "a module called twice": (lambda: layered(_twice, "a"), {}, [(0, 0), (1, 1), (1, 1)]),
+    "an empty block": (lambda: layered(_after_an_empty_block, "a"), {}, [(0, 0), (1, 1), (1, 1)]),
     "a detour": (lambda: layered(_with_a_detour, "abc"), {}, [(0, 0), (1, 1), (2, 0), (2, 0)]),
     "a cut on a ModuleList and on an Identity": (
         with_a_list,
