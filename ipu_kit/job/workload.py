@@ -112,8 +112,9 @@ class Workload:
         _refuse_huge_micro_batch(split, size)
         is_new = split not in self._previews
         if is_new:
-            self._previews[split] = preview(split)
-        example = split.example(size, also=self._previews[split].extreme_rows)
+            example, self._previews[split] = preview(split, size)
+        else:
+            example = split.example(size, also=self._previews[split].extreme_rows)
         settled: dict[str, Any] = {
             "target": self.job.target,
             "has_loss": self.loss is not None,

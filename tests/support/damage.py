@@ -1,10 +1,8 @@
 """Flips bits in saved files, and kills exports. `python tests/support/damage.py 1000 20` runs a full trial."""
 
-import os
+import multiprocessing
 import random
 import shutil
-import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -14,8 +12,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from support.cli import COMMAND, run_cli, write_job
-from support.kills import wait_until
+import torch
+from support.cli import run_cli, write_job
 
 import ipu_kit as ik
 from ipu_kit.job import load_job
@@ -85,34 +83,37 @@ def contents(bundle):
 
 def export_kills(folder, count):
     """What each SIGKILL, at a random moment of writing over an old bundle, left. It ends with an export that works."""
-    code = "import torch\nbuild = lambda: torch.nn.Sequential(torch.nn.Linear(6, 10**6), torch.nn.Linear(10**6, 3))"
+    code = "import torch\nbuild = lambda: torch.nn.Sequential(torch.nn.Linear(6, 10**5), torch.nn.Linear(10**5, 3))"
     job, bundle, generator = write_job(folder, code), folder / "b", random.Random(0)
-    changes = ["strategy.random_seed=1", "data.train=eval.npz", "--overwrite"]
+    words = ["export", job, "-o", bundle, "strategy.random_seed=1", "data.train=eval.npz", "--overwrite"]
     assert run_cli("export", job, "-o", folder / "old").code == 0
     outcomes, duration = Counter(), None
-    for _ in range(count + 1):
+    while outcomes["old"] + outcomes["new"] + outcomes["MIXED"] < count:
         shutil.rmtree(bundle, ignore_errors=True)
         shutil.copytree(folder / "old", bundle)
-        words = [*COMMAND, "export", str(job), "-o", str(bundle), *changes]
-        with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-            wait_until(lambda: any(bundle.glob(".ipu-kit-*")), process)
-            start = time.monotonic()
-            if duration is None:  # The first export is timed, and left to finish.
-                wait_until(lambda: not any(bundle.glob(".ipu-kit-*")), process)
-                duration = time.monotonic() - start
-                assert process.wait() == 0
-                known = {"old": contents(folder / "old"), "new": contents(bundle)}
-                continue
-            time.sleep(generator.uniform(0, 1.2 * duration))
-            os.kill(process.pid, signal.SIGKILL)
+        process = multiprocessing.get_context("fork").Process(target=run_cli, args=words)
+        process.start()
+        while process.is_alive() and not any(bundle.glob(".ipu-kit-*")):
+            time.sleep(0.001)
+        start = time.monotonic()
+        process.join(duration and generator.uniform(0, duration))
+        process.kill()
+        process.join()
+        if duration is None:  # The first export is timed, and left to finish.
+            duration = time.monotonic() - start
+            known = {"old": contents(folder / "old"), "new": contents(bundle)}
+            assert known["old"] != known["new"]
+            continue
         found = contents(bundle)
-        outcomes[next((name for name, files in known.items() if files == found), "MIXED")] += 1
-        assert run_cli("export", job, "-o", bundle, *changes).code == 0
+        left = next((name for name, files in known.items() if files == found), "MIXED")
+        outcomes[left if process.exitcode else "finished first"] += 1
+        assert run_cli(*words).code == 0
         assert contents(bundle) == known["new"] and not any(bundle.glob(".*"))
     return outcomes
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # A forked child cannot use its parent's threads.
     flips, kills = map(int, sys.argv[1:])
     failed = False
     for trial, count in ((bundle_flips, flips), (checkpoint_flips, flips), (export_kills, kills)):

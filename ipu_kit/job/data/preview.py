@@ -11,7 +11,7 @@ import numpy as np
 
 from ipu_kit.errors import IpuKitError, Problem, raise_problems
 from ipu_kit.graph.losses import IGNORED_LABEL
-from ipu_kit.job.data.splits import Split
+from ipu_kit.job.data.splits import Batch, Split
 from ipu_kit.prepare.frontend import capture
 from ipu_kit.prepare.request import Request
 
@@ -45,6 +45,8 @@ class Preview:
                 self.extremes[key] = found
 
     def add(self, name: str, array: np.ndarray, rows: np.ndarray) -> None:
+        if not array.size:
+            return
         values = array.reshape(len(rows), -1)
         if values.dtype.kind in "iu":
             self._note_extremes(name, values, rows)
@@ -61,13 +63,18 @@ class Preview:
             self._note_extremes(name, values, rows)
 
 
-def preview(split: Split) -> Preview:
+def preview(split: Split, size: int) -> tuple[Batch, Preview]:
+    """An example of `size` rows, followed by the extreme ones. Of a Dataset, only the example is looked at."""
     found = Preview()
-    for rows in split.previewed_rows():
-        for name, array in split.take(rows).items():
-            if array.size:
-                found.add(name, array, rows.indices)
-    return found
+    if not split.is_cheap_to_read:
+        example, rows = split.example(size), np.arange(min(size, split.rows))
+        for name, array in example.items():
+            found.add(name, array[rows], rows)
+        return example, found
+    for block in split.blocks():
+        for name, array in split.take(block).items():
+            found.add(name, array, block.indices)
+    return split.example(size, also=found.extreme_rows), found
 
 
 def report_non_finite(

@@ -9,7 +9,6 @@ import random
 import signal
 import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from functools import cached_property
 from typing import Any, Dict, NamedTuple
 
 import numpy as np
@@ -41,6 +40,9 @@ class Rows(NamedTuple):
 class Split:
     """Named arrays that share their first axis. Unnamed ones are arr_0, arr_1, ..., as in `numpy.savez`."""
 
+    row_bytes: int
+    is_cheap_to_read = False  # enough to look through all of it before the compile
+
     def __init__(self, key: str, rows: int) -> None:
         if rows == 0:
             raise ConfigError(f"{key} has no rows.")
@@ -59,21 +61,15 @@ class Split:
         indices = np.array([*(np.arange(count) % self.rows), *also], np.int64)
         return self.take(Rows(indices, np.zeros_like(indices)))
 
-    @cached_property
-    def row_bytes(self) -> int:
-        return sum(array.nbytes for array in self.example(1).values())
-
     def blocks(self) -> Iterator[Rows]:
         """All rows in order, in requests that take little memory."""
         size = max(1, BLOCK_BYTES // (self.row_bytes + Rows.between(0, 1).indices.nbytes))
         return (Rows.between(start, min(start + size, self.rows)) for start in range(0, self.rows, size))
 
-    def previewed_rows(self) -> Iterable[Rows]:
-        """The rows that are cheap enough to look through before the compile."""
-        return [Rows.between(0, min(self.rows, 16))]
-
 
 class ArraySplit(Split):
+    is_cheap_to_read = True
+
     def __init__(self, key: str, fields: Any) -> None:
         self.arrays = _to_arrays(key, fields)
         counts = {array.shape[:1] for array in self.arrays.values()}
@@ -83,12 +79,10 @@ class ArraySplit(Split):
                 f"{key}: every array needs the same number of rows on its first axis, but {shapes}."
             )
         super().__init__(key, counts.pop()[0])
+        self.row_bytes = sum(array.nbytes for array in self.example(1).values())
 
     def take(self, rows: Rows) -> Batch:
         return {name: _in_native_order(array[rows.indices]) for name, array in self.arrays.items()}
-
-    def previewed_rows(self) -> Iterable[Rows]:
-        return self.blocks()
 
 
 class DatasetSplit(Split):
@@ -101,7 +95,8 @@ class DatasetSplit(Split):
         self.dataset = dataset
         self.seed = seed
         self.workers = workers
-        self._layout = _layout(self._sample(0, 0))
+        first = self._sample(0, 0)
+        self._layout, self.row_bytes = _layout(first), sum(array.nbytes for array in first.values())
 
     def take(self, rows: Rows) -> Batch:
         samples = []
