@@ -15,7 +15,11 @@ if TYPE_CHECKING:
 
 @click.command("check")
 @job_command("check")
-@click.option("--verify", is_flag=True, help="Also compare outputs and gradients with eager PyTorch.")
+@click.option(
+    "--verify",
+    is_flag=True,
+    help="Also compare outputs and gradients with eager PyTorch, and fp16 with fp32.",
+)
 def command(job: Job, verify: bool) -> Report:
     """List every problem of a job, with no IPU and no compile."""
     from ipu_kit.job.commands import check

@@ -217,6 +217,14 @@ def test_assert_matches_torch_turns_dropout_off(poptorch):
     assert len(poptorch._machine.executors) == 1
 
 
+@pytest.mark.skipif(torch.__version__ < "2.2", reason="torch has no fp16 matmul on the CPU")
+def test_a_mixed_model_keeps_its_types():
+    model = Forward(lambda m, x: m.head(m.body(x).float()), body=nn.Linear(6, 4).half(), head=nn.Linear(4, 2))
+    x = rows(4)[0].half()
+    with on_poptorch().build(model, (x,)) as session:
+        torch.testing.assert_close(session.run(x)["output"], model(x).detach())
+
+
 def test_fp16_follows_torch():
     strategy = on_poptorch(enable_fp16=True, loss_scaling=128, scopes={"blocks.1": {"precision": "fp32"}})
     assert_matches_torch(mlp(), rows(4), strategy, loss="cross_entropy")

@@ -71,7 +71,7 @@ class Calls(TorchFunctionMode):
         if weight is None:
             return tensor
         if weight.is_floating_point() and weight.dtype != self._follower.dtype:
-            weight = weight.to(self._follower.dtype)
+            weight = self._follower.cast(weight)
             self._from_weights[id(weight)] = weight
         return weight
 

@@ -68,9 +68,16 @@ _DTYPES = {"fp16": torch.float16, "fp32": torch.float32}
 class Script:
     """What capture learned of the forward pass, which PopTorch's trace then goes through again."""
 
-    def __init__(self, placed: Graph, patterns: Mapping[str, Settings], precision: str) -> None:
+    def __init__(self, placed: Graph, patterns: Mapping[str, Settings], precision: str | None) -> None:
         self.plan, self.table, self.training = BlockPlan(placed), ScopeTable(patterns), placed.training
-        self.root_settings = {"precision": precision, **self.table.own(placed.scopes[0])}
+        self.root_settings = {"precision": precision or "fp32", **self.table.own(placed.scopes[0])}
+        # A model with weights of both types does its own casts, unless the strategy names a precision.
+        dtypes = {entry.host_dtype for entry in placed.state.values() if entry.is_parameter}
+        self.keeps_types = (
+            precision is None
+            and "float16" in dtypes
+            and not any("precision" in node.settings for node in placed.nodes)
+        )
         self.entries: dict[str, list[Scope]] = defaultdict(list)  # into each path, in order
         for scope in placed.scopes:
             self.entries[str(scope)].append(scope)
@@ -133,7 +140,7 @@ class Follower:
 
     def cast(self, value: Any) -> Any:
         """`value` with its floats in the precision of the current scope."""
-        return map_floats(lambda tensor: tensor.to(self.dtype), value)
+        return value if self._script.keeps_types else map_floats(lambda tensor: tensor.to(self.dtype), value)
 
     def _enter_module(self, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         outer = self.dtype

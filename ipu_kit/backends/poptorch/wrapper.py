@@ -94,7 +94,7 @@ class Forward:
             prepared.optimizer.trained if prepared.optimizer else (),
             strategy.keep_module_modes,
         )
-        precision = default_precision(strategy, prepared.lowered) or "fp32"
+        precision = default_precision(strategy, prepared.lowered)
         self.script = Script(place(strategy, prepared.lowered), effective_scopes(strategy), precision)
         self.names = {safe_name(slot.name): slot.name for slot in self._state.slots}  # by the graph's
 

@@ -16,7 +16,7 @@ from ipu_kit.graph.scope_settings import LOSS_SCOPE
 # A torch model is captured in fp32. This attribute, "fp16" or "fp32", is what the model itself computes a node in.
 OWN_PRECISION = "__own_precision"
 
-_DTYPES = {"fp16": HALF, "fp32": FLOAT}
+_DTYPES: dict[str, np.dtype] = {"fp16": HALF, "fp32": FLOAT}
 _DTYPE_ATTRIBUTES = {
     "Cast": "to",
     **{f"Random{kind}": "dtype" for kind in ("Normal", "Uniform", "NormalLike", "UniformLike")},

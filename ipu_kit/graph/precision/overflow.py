@@ -33,7 +33,10 @@ class HalfRange:
             return None
         size, reader = magnitude(value), self._readers[tensor]
         scope = str(reader.scope) or "**"
-        fix = f'Scale it, or run what reads it in fp32: `scopes: {{"{scope}": {{"precision": "fp32"}}}}`.'
+        fix = (
+            f'Scale it, or run what reads it in fp32: `scopes: {{"{scope}": {{"precision": "fp32"}}}}`. '
+            "`check --verify` then shows whether the scopes after it need that too."
+        )
         if size >= _ROUNDS_TO_INFINITY:
             return reader.problem("dtype", f"{what} reaches {size:.3g}, and fp16 ends at 65,504.", fix)
         if 0 < size <= SMALLEST_HALF / 2:
