@@ -18,7 +18,7 @@ from ipu_kit.job.data.splits import ArraySplit, Rows
 from ipu_kit.job.exporting import export
 
 CODE = f"""{MODEL}
-import os
+import faulthandler, os
 
 class Filling(torch.nn.Linear):
     def forward(self, x):
@@ -36,6 +36,7 @@ class Dying(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         if index == 30 and torch.utils.data.get_worker_info():
+            faulthandler.disable()
             os.kill(os.getpid(), self.number)
         return torch.ones(6), 1
 """
