@@ -47,7 +47,7 @@ def may_recompute_unasked(graph: Graph, asked: str | None) -> bool:
 
 
 def recompute_for_loss_scaling(graph: Graph, asked: str | None) -> Graph:
-    """A pipeline with automatic loss scaling needs it if the loss's IPU trains weights in several stages.
+    """A pipeline with automatic loss scaling needs it if the loss's IPU also trains weights in another stage.
 
     In any other mode PopART stashes the loss scale between them, and then finds no order for its operators.
     """
@@ -57,7 +57,8 @@ def recompute_for_loss_scaling(graph: Graph, asked: str | None) -> Graph:
     positions, consumers = stage_positions(graph), graph.consumers()
     readers = [consumers[name] for name, weight in graph.weights.items() if weight.trainable]
     firsts = [min(nodes, key=positions.__getitem__) for nodes in readers if nodes]
-    if len({positions[node] for node in firsts if node.placement.ipu == loss.placement.ipu}) < 2:
+    # Other IPUs are sent the scale from the loss's stage.
+    if len({positions[node if node.placement.ipu == loss.placement.ipu else loss] for node in firsts}) < 2:
         return graph
     if may_recompute_unasked(graph, asked):
         wishing = replace(loss, settings={**loss.settings, "recompute": True})

@@ -102,3 +102,49 @@ def test_a_last_stage_tied_to_two_others_cannot_be_recomputed():
     assert strategy.check(model, rows(2), **arguments) == []
     (problem,) = strategy.copy(auto_recomputation="Pipeline").check(model, rows(2), **arguments)
     assert "with stages [0, 2] of its IPU" in problem.message
+
+
+def only_an_add(m, x):
+    return m.b(m.shift(m.a(x)))
+
+
+def sent_and_multiplied(m, x):
+    y = m.a(x).view(-1, 2, 3)
+    product = m.b(x).view(-1, 2, 3)[..., :2].softmax(-1) @ y
+    return (m.c(product.flatten(1)).view(-1, 2, 3) + y).flatten(1)
+
+
+def skip_between_returns(m, x):
+    y = m.c(m.b(m.a(x)))
+    return m.e(m.add(y, m.d(y)))
+
+
+@pytest.mark.parametrize(
+    ("forward", "ipus", "mode"),
+    [
+        (only_an_add, {"shift": 1, "b": 2}, None),
+        (sent_and_multiplied, {"c": 1}, "Pipeline"),
+        (skip_between_returns, {"b": 1, "c": 0, "d": 1, "e": 0}, "Pipeline"),
+    ],
+)
+def test_forms_that_popart_would_refuse_are_avoided(forward, ipus, mode):
+    def make():
+        model = linears(forward)()
+        model.shift, model.add = Forward(lambda m, x: x + 1), Forward(lambda m, x, y: x + y)
+        model.e = nn.Linear(6, 6)
+        model.e.weight = model.a.weight
+        return model
+
+    options = {**PIPELINE, "accumulation_factor": 9, "auto_recomputation": mode}
+    scopes = {name: {"ipu": ipu} for name, ipu in ipus.items()}
+    assert_trains_like_torch(make, rows(18), scopes=scopes, **options)
+
+
+def test_the_loss_scale_is_not_both_sent_and_stashed():
+    make = linears(lambda m, x: m.last(m.b(m.a(x))))
+    model = make()
+    model.last = Forward(lambda m, x: x.tanh())
+    scopes = {"b": {"ipu": 1}, "last": {"ipu": 0}}
+    strategy = emulated(scopes=scopes, enable_fp16=True, loss_scaling="auto", **PIPELINE)
+    with strategy.build(model, rows(2), loss="cross_entropy", optimizer=ik.Optimizer("adamw")) as session:
+        assert session.run(*rows(14))["loss"].isfinite().all()

@@ -55,6 +55,7 @@ KINDS = {
     "batch norm": lambda block, x, mask: block.batch_norm(x),
     "convolution": lambda block, x, mask: block.convolution(x).relu(),
     "recurrent": lambda block, x, mask: block.recurrent(x)[0],
+    "wide": lambda block, x, mask: block.wide(x).relu().unflatten(2, (WIDTH, -1)).mean(-1),
     "attention": _attention,
     "router": _route,
     "extremes": _extremes,
@@ -67,6 +68,7 @@ class Block(nn.Module):
         self.kind = kind
         self.first = nn.Linear(WIDTH, WIDTH, bias=rng.random() < 0.7)
         self.second = nn.Linear(WIDTH, WIDTH)
+        self.wide = nn.Linear(WIDTH, 1024)  # large enough for PopART to divide its state among replicas
         self.norm, self.batch_norm = nn.LayerNorm(WIDTH), nn.BatchNorm1d(LENGTH)
         self.convolution = nn.Conv1d(LENGTH, LENGTH, 3, padding=1)
         self.recurrent = rng.choice([nn.GRU, nn.LSTM])(WIDTH, WIDTH, batch_first=True)

@@ -7,7 +7,7 @@ from typing import Collection, Iterator, Mapping, NamedTuple, Sequence
 
 from ipu_kit.emulator.engine import GRADIENT_PREFIX, Graph, Node
 from ipu_kit.emulator.enums import RecomputeType
-from ipu_kit.emulator.pipeline.operators import Kind, Operator, disabled_for
+from ipu_kit.emulator.pipeline.operators import Kind, Operator, disabled_for, permutation
 from ipu_kit.emulator.updates import ACCUMULATOR_PREFIX
 
 # What a gradient reads, from each operator's gradInputInfo: "0" is input 0, "y0" output 0, which PopART adds if the
@@ -29,6 +29,7 @@ _SAVED_BY_GROUP = {
     "0 y0 y3": "GRU LSTM RNN",
 }
 _SAVED = {op: saved.split("|") for saved, ops in _SAVED_BY_GROUP.items() for op in ops.split()}
+_VIEWS = {"Concat", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
 
 
 class _Gradient(NamedTuple):
@@ -40,7 +41,7 @@ class _Gradient(NamedTuple):
 
 
 def backward_operators(
-    graph: Graph, forward: Sequence[Operator], tied: Collection[Node], tracked: Collection[str]
+    graph: Graph, forward: Sequence[Operator], tied: Collection[Node], tracked: set[str]
 ) -> list[Operator]:
     """Those that lead to a weight's update or an anchor. A gradient's stage mirrors its operator's at the loss."""
     needed = _differentiated(graph, forward)
@@ -48,6 +49,7 @@ def backward_operators(
     last = producers[str(graph.loss)].stage
     terms: dict[str, list[_Gradient]] = defaultdict(list)
     operators: list[Operator] = []
+    counts: list[_Gradient] = []
 
     def add(op: str, inputs: list[str], result: _Gradient) -> _Gradient:
         name, stage, ipu = result
@@ -62,7 +64,7 @@ def backward_operators(
         return add("Sum", [term.name for term in found], latest._replace(name=GRADIENT_PREFIX + name))
 
     for number, operator in reversed(list(enumerate(forward))):
-        incoming = [total(name).name for name in operator.writes if name in needed]
+        incoming = [total(name).name for name in operator.writes if terms[name] or name == graph.loss]
         for index, name in enumerate(operator.inputs if incoming else ()):
             if name not in needed or operator.op == "Detach":
                 continue
@@ -80,14 +82,12 @@ def backward_operators(
                 add("SparseAccumulate", [*incoming, *saved], term)
             else:
                 terms[name].append(add(operator.op, [*incoming, *saved], term))
+                if operator.op not in _VIEWS and operator.node and tracked.intersection(operator.node.reads):
+                    counts.append(add("Histogram", [term.name], term._replace(name=f"{term.name}__counts")))
     for name in filter(terms.__getitem__, graph.trained):
         gradient = total(name)
         add("Accumulate", [gradient.name], gradient._replace(name=ACCUMULATOR_PREFIX + name))
     # Automatic loss scaling counts the large values where they arise, and adds the counts up in the latest stage.
-    counts = [
-        add("Histogram", [term.name], term._replace(name=f"{term.name}__counts{number}"))
-        for number, term in enumerate(term for name in tracked for term in terms[name])
-    ]
     if counts:
         latest = max(counts, key=lambda each: each.stage)
         add("Sum", [each.name for each in counts], latest._replace(name="summedHistograms"))
@@ -140,8 +140,11 @@ def _untransposed(graph: Graph, operand: str, producers: Mapping[str, Operator])
         name = producer.inputs[0] if producer.inputs else ""
         rank = graph.types[name].rank if name in graph.types else 0
         if producer.op == "Transpose" and producer.node is not None:
-            order = producer.node.attributes.get("perm") or range(rank)[::-1]
-            return name if list(order) == [*range(rank - 2), rank - 1, rank - 2] else operand
+            return (
+                name
+                if permutation(graph, producer.node) == [*range(rank - 2), rank - 1, rank - 2]
+                else operand
+            )
         if producer.op != "Identity" and not (producer.op == "Reshape" and producer.added and rank == 2):
             break
     return operand

@@ -57,16 +57,21 @@ def forward_operators(graph: Graph, stages: Mapping[Node, int], ipus: Mapping[No
     """In program order."""
     operators: list[Operator] = []
     sources: dict[str, str] = {}
+    producers: dict[str, Operator] = {}
     for node in graph.nodes:
         inputs = [sources.get(name, name) for name in node.inputs]
-        if is_removed(graph, node):
-            sources[node.outputs[0]] = inputs[0]
+        undone = _undone_transpose(graph, node, producers.get(inputs[0])) if node.op == "Transpose" else None
+        if undone or is_removed(graph, node):
+            sources[node.outputs[0]] = undone or inputs[0]
             continue
         mark = RecomputeType(node.attributes.get(RECOMPUTE_ATTRIBUTE, 0))
         operator = Operator(
             node.op, inputs, list(node.outputs), stages[node], ipus[node], mark=mark, node=node
         )
         operators += _parts(graph, operator, node)
+        producers.update(dict.fromkeys(node.writes, operator))
+    read = {graph.loss, *graph.anchors, *(name for operator in operators for name in operator.reads)}
+    operators = [each for each in operators if each.op != "Transpose" or each.outputs[0] in read]
     if graph.random:
         operators.insert(0, Operator("GetRandomSeed", [STREAMED_SEED], [SEED], 0, 0, Kind.SEED))
     return operators
@@ -84,12 +89,25 @@ def is_removed(graph: Graph, node: Node) -> bool:
     return node.op == "Identity" or ("OpToIdentity" not in off and _is_idle(graph, node))
 
 
+def permutation(graph: Graph, transpose: Node) -> list[int]:
+    return list(transpose.attributes.get("perm") or range(graph.types[transpose.inputs[0]].rank)[::-1])
+
+
+def _undone_transpose(graph: Graph, node: Node, before: Operator | None) -> str | None:
+    """The input of the Transpose that this one reverses, even if that is in another stage."""
+    if before is None or before.op != "Transpose" or before.node is None or node.outputs[0] in graph.anchors:
+        return None
+    first = permutation(graph, before.node)
+    is_reverse = [first[axis] for axis in permutation(graph, node)] == sorted(first)
+    is_on = not disabled_for(graph, node) & {"PostNRepl", "TransposeToIdentityOrReshapePattern"}
+    return before.inputs[0] if is_reverse and is_on else None
+
+
 def _is_idle(graph: Graph, node: Node) -> bool:
     if node.op in _VARIADIC:
         return len(node.reads) == 1
     if node.op == "Transpose":
-        order = node.attributes.get("perm") or range(graph.types[node.inputs[0]].rank)[::-1]
-        return list(order) == sorted(order)
+        return permutation(graph, node) == sorted(permutation(graph, node))
     if node.op == "Scale":
         return node.attributes.get("scale") == 1
     if node.op == "Dropout":

@@ -62,7 +62,7 @@ def check_pipeline(
     _check_weights(graph, placement)
     operators = forward_operators(graph, stages, placement)
     tied = tied_lookups(graph) if options.enableGradientAccumulation else {}
-    backward = backward_operators(graph, operators, tied, tracked) if graph.training else []
+    backward = backward_operators(graph, operators, tied, set(tracked)) if graph.training else []
     operators = [*sorted(operators, key=lambda operator: operator.added), *backward]
     _merge_neighbours(operators)
     _check_depth(sorted({operator.stage for operator in operators}), options, data_flow)

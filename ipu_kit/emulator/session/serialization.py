@@ -7,7 +7,7 @@ from collections import Counter
 from typing import Iterator, NamedTuple
 
 from ipu_kit.emulator.engine import Graph, Node, TensorType
-from ipu_kit.emulator.pipeline.operators import is_removed
+from ipu_kit.emulator.pipeline.operators import is_removed, permutation
 from ipu_kit.emulator.session.variables import Variable
 
 _AXES = {"reducing_dim": -2, "output_channels": -1}  # of the right operand
@@ -35,8 +35,7 @@ def sliced_updates(graph: Graph) -> dict[str, Slices]:
         while gradients[name] == 1 and name in producers and _is_followed(graph, producers[name]):
             view = producers[name]
             if view.op == "Transpose":
-                axes = range(-graph.types[name].rank, 0)
-                axis = axes[(view.attributes.get("perm") or axes[::-1])[axis]]
+                axis = permutation(graph, view)[axis] - graph.types[name].rank
             name = view.inputs[0]
         if gradients[name] == 1 and name in graph.trained:
             stem = f"{node.name and node.name + ':MatMulRhsGradOp'}_Slice:0"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Mapping
+from typing import Mapping, NamedTuple
 
 from ipu_kit.emulator.engine import Graph, Node
 from ipu_kit.emulator.enums import WeightDecayMode
@@ -12,8 +12,13 @@ from ipu_kit.emulator.pipeline.operators import disabled_for
 from ipu_kit.emulator.session.serialization import Slices
 
 
-def tied_lookups(graph: Graph) -> dict[Node, int]:
-    """The Gathers that add their gradient straight to the accumulator, and how many pieces each is cut into."""
+class Lookup(NamedTuple):
+    table: str
+    pieces: int  # it is serialised as the matmul is
+
+
+def tied_lookups(graph: Graph) -> dict[Node, Lookup]:
+    """The Gathers that add their gradient straight to the accumulator."""
     transposed = {
         node.outputs[0]: node.inputs[0]
         for node in graph.nodes
@@ -26,20 +31,21 @@ def tied_lookups(graph: Graph) -> dict[Node, int]:
             factor = 1 if mode == "none" else node.attributes.get("__serialize_matmul_factor", 1)
             if factor == 1 or mode == "output_channels":
                 pieces.setdefault(transposed[node.inputs[1]], factor)
-    return {
-        node: pieces[node.inputs[0]]
+    casts = {node.outputs[0]: node.inputs[0] for node in graph.nodes if node.op == "Cast"}
+    tables = {
+        node: casts.get(node.inputs[0], node.inputs[0])
         for node in graph.nodes
         if node.op == "Gather"
-        and node.inputs[0] in pieces
         and not node.attributes.get("axis", 0)
         and "TiedGather" not in disabled_for(graph, node)
     }
+    return {node: Lookup(table, pieces[table]) for node, table in tables.items() if table in pieces}
 
 
 def check_tied_lookups(graph: Graph, sliced: Mapping[str, Slices], optimizer: Optimizer) -> None:
     lookups = tied_lookups(graph)
-    for node in lookups:
-        table, settings = node.inputs[0], optimizer._structure
+    settings = optimizer._structure
+    for node, (table, _) in lookups.items():
         if "TiedGatherAccumulate" in disabled_for(graph, node):
             raise NotEmulatedError(
                 "TiedGather without TiedGatherAccumulate, which loses the lookup's gradient,"
@@ -50,7 +56,7 @@ def check_tied_lookups(graph: Graph, sliced: Mapping[str, Slices], optimizer: Op
             "SGD": not optimizer._of(table).values.get("nesterov"),
         }.get(settings["family"], False)
         accumulators = (len(sliced[table].names) if table in sliced else 1) if is_found else 0
-        gathers = sum(pieces for other, pieces in lookups.items() if other.inputs[0] == table)
+        gathers = sum(lookup.pieces for lookup in lookups.values() if lookup.table == table)
         if accumulators != gathers:
             raise popart_internal_exception(
                 f"TiedGatherAccumulate finds {accumulators} accumulators for the {gathers} lookups in '{table}'. "
