@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
-from typing import Any, Callable, NoReturn
+from typing import Any, Callable, NoReturn, TextIO
 
 import click
 
@@ -23,6 +23,7 @@ from ipu_kit.job.signals import Stopped
 FAILED, BAD_USAGE = 1, 2
 _EXIT_CODES = (((ConfigError, click.UsageError), BAD_USAGE), ((MachineFault, Stopped), REQUEUE))
 _STDOUT, _STDERR = 1, 2
+_real_stdout: list[tuple[TextIO, int]] = []  # with its file descriptor, while both lead to stderr
 
 
 @dataclass(frozen=True)
@@ -95,14 +96,27 @@ def logs_on_stderr() -> Iterator[None]:
         log.propagate = propagate
 
 
+def print_now(text: str) -> None:
+    """Part of a command's result, on the real stdout while the command still runs."""
+    stream, descriptor = _real_stdout[-1]
+    os.dup2(descriptor, _STDOUT)
+    try:
+        stream.write(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding))
+        stream.flush()
+    finally:
+        os.dup2(_STDERR, _STDOUT)
+
+
 @contextmanager
 def _native_stdout_on_stderr() -> Iterator[None]:
     sys.stdout.flush()
     saved = os.dup(_STDOUT)
     os.dup2(_STDERR, _STDOUT)
+    _real_stdout.append((sys.stdout, saved))
     try:
         yield
     finally:
+        _real_stdout.pop()
         sys.stdout.flush()
         os.dup2(saved, _STDOUT)
         os.close(saved)

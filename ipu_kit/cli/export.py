@@ -35,5 +35,5 @@ def command(job: Job, output: Path, checkpoint: Path | None, overwrite: bool) ->
     from ipu_kit.job.exporting import export
 
     result = export(job, output, checkpoint=checkpoint, overwrite=overwrite)
-    verb = "train" if job.optimizer else "infer"
+    verb = "train" if job.optimizer else "generate --prompt TEXT" if result["generates"] else "infer"
     return Report(result, f"Wrote {result['bundle']}. Run it with: ipu-kit {verb} {result['job']}")

@@ -21,13 +21,12 @@ if TYPE_CHECKING:
 )
 def command(job: Job, html: Path | None) -> Report:
     """Estimate memory and work on each IPU, with no IPU and no compile."""
+    from ipu_kit.job.commands import plan_job
     from ipu_kit.job.inputs import refuse_overwriting
-    from ipu_kit.job.workload import build_arguments
     from ipu_kit.plan.report.terminal import show
 
-    strategy, arguments = build_arguments(job)
     refuse_overwriting(job, "--html", [html] if html else [])
-    plan = strategy.plan(**arguments)
+    plan = plan_job(job)
     if html is not None:
         plan.to_html(html)
     return Report(plan.to_dict(), lambda: show(plan))

@@ -12,14 +12,22 @@ from typing import Any
 
 import torch
 
-from ipu_kit.capture.bundle import INDEX, USUAL_FILES
+from ipu_kit.capture.bundle import INDEX, USUAL_FILES, write_bundle
 from ipu_kit.config.yaml import dump_yaml
-from ipu_kit.errors import CheckpointError, ConfigError
+from ipu_kit.errors import CheckpointError, ConfigError, IpuKitError, raise_problems
 from ipu_kit.files import current_file, has_user_files
+from ipu_kit.generation.build import Design, design
 from ipu_kit.job import settings
 from ipu_kit.job.data.array_files import ArrayWriter
 from ipu_kit.job.data.splits import Rows, Split
 from ipu_kit.job.folder import RunFolder, find_checkpoint
+from ipu_kit.job.generating import (
+    GeneratorBuild,
+    can_generate,
+    generator_build,
+    only_generates,
+    with_generator,
+)
 from ipu_kit.job.inputs import refuse_overwriting
 from ipu_kit.job.schema import Job
 from ipu_kit.job.workload import Build, Workload
@@ -35,7 +43,7 @@ def export(
 ) -> dict[str, Any]:
     """Returns what `ipu-kit export --json` prints."""
     _check_folder(directory, overwrite)
-    workload = Workload(job)
+    workload, asked = with_generator(job)
     if checkpoint is not None:
         checkpoint = find_checkpoint(checkpoint)
         _load_weights(workload.model, checkpoint)
@@ -44,26 +52,33 @@ def export(
         _log.warning(
             "exporting %s weights; for the trained ones add --checkpoint %s", weights, job.output_dir
         )
-    builds = workload.builds()
-    main = builds.get("train") or builds["eval"]
-    inference = workload.inference()
-    if main.arguments["loss"] is not None and inference.arguments["loss"] is None:
-        inference = workload.inference(main.split)  # The graph is to take labels, and data.eval has none.
-    names = [*USUAL_FILES, *map(os.path.basename, _libraries(main.strategy.custom_ops))]
+    generator = _generator(workload, asked)
+    builds = {} if only_generates(job, asked) else workload.builds()
+    names = [*USUAL_FILES, *map(os.path.basename, _libraries(workload.strategy.custom_ops))]
     refuse_overwriting(job, "--output", [directory / name for name in names], also=[checkpoint])
 
     def add_files(folder: Path, inputs: list[str]) -> None:
-        keys = _write_data(builds, inputs, folder) if job.data.may_have("train") or job.data.eval else {}
+        keys = _write_data(builds, inputs, folder) if job.has_rows else {}
         (folder / "job.yaml").write_text(dump_yaml(_bundled_job(workload, keys, folder)), encoding="utf-8")
+        if generator:
+            generator.add_files(folder)
 
-    export_bundle(
-        main.strategy,
-        directory=directory,
-        eval_strategy=inference.strategy,
-        eval_inputs=inference.arguments["inputs"],
-        add_files=add_files,
-        **main.arguments,
-    )
+    generation = generator.model.graph if generator else None
+    if builds:
+        main, inference = builds.get("train") or builds["eval"], workload.inference()
+        if main.arguments["loss"] is not None and inference.arguments["loss"] is None:
+            inference = workload.inference(main.split)  # The graph is to take labels, and data.eval has none.
+        export_bundle(
+            main.strategy,
+            directory=directory,
+            eval_strategy=inference.strategy,
+            eval_inputs=inference.arguments["inputs"],
+            add_files=add_files,
+            generation=generation,
+            **main.arguments,
+        )
+    else:
+        write_bundle(directory, [], lambda folder: add_files(folder, []), generation=generation)
     if RunFolder(old_run := directory / "runs" / "job").checkpoints():
         _log.warning(
             "%s is a run of the old bundle, and `infer` takes its weights until you move it", old_run
@@ -72,7 +87,24 @@ def export(
         "bundle": str(directory),
         "job": str(directory / "job.yaml"),
         "checkpoint": checkpoint and str(checkpoint),
+        "generates": generator is not None,
     }
+
+
+def _generator(workload: Workload, asked: GeneratorBuild | None) -> Design | None:
+    """A model that can generate takes its generator along. Unless the job asks for that, it may fail to."""
+    if asked is None and not can_generate(workload.model):
+        return None
+    try:
+        build = asked or generator_build(workload)
+        made = design(build.strategy, **build.arguments)
+        raise_problems(made.prepared().graph.problems)
+    except IpuKitError as error:
+        if asked:
+            raise
+        _log.warning("the bundle will not generate text: %s", error)
+        return None
+    return made
 
 
 def _check_folder(directory: Path, overwrite: bool) -> None:
@@ -130,6 +162,9 @@ def _bundled_job(workload: Workload, keys: Mapping[str, Any], directory: Path) -
     sections["train"].pop("output_dir")
     if "accumulation_factor" not in job.strategy.model_fields_set:
         sections["strategy"].pop("accumulation_factor", None)  # It is derived again, for any replica count.
+    sections.get("generate", {}).pop("tokenizer", None)  # The bundle has it.
+    if not job.has_rows and job.strategy.micro_batch_size is None and can_generate(workload.model):
+        del sections["strategy"]["micro_batch_size"]  # It would become the generator's batch_size.
     if callable(workload.loss):
         del sections["loss"]  # It is part of the graphs now.
     for options in (sections["strategy"], sections.get("eval_strategy", {})):

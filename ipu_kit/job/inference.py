@@ -50,7 +50,7 @@ def infer(
     if rows is None and not (job.data.may_have("eval") or job.data.may_have("train")):
         raise ConfigError("The job has no rows to run. Set data.eval, or give --input FILE.")
     split = None if rows is None else ArraySplit("--input", read_arrays("--input", rows))
-    checkpoint = _choose_checkpoint(job, checkpoint)
+    checkpoint = choose_checkpoint(job, checkpoint)
     build = Workload(job).inference(split)
     refuse_overwriting(job, "--output", [output], also=[rows, checkpoint])
 
@@ -113,7 +113,7 @@ def own_weights(job: Job) -> str:
     return "the bundle's weights" if job.model.bundle else "the model's initial weights"
 
 
-def _choose_checkpoint(job: Job, named: Path | None) -> Path | None:
+def choose_checkpoint(job: Job, named: Path | None) -> Path | None:
     if named is not None:
         return find_checkpoint(named)
     newest = RunFolder(job.output_dir).newest_whole_checkpoint()

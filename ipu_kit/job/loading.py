@@ -27,7 +27,7 @@ _COMMAND_LINE = "command line"
 # Top-level keys that start like this only hold anchors.
 _ANCHOR_PREFIX = "x-"
 # The sections whose files a purpose may never open, and so does not ask for.
-_UNOPENED = {"infer": ("data",), "read": ("model", "data", "loss")}
+_UNOPENED = {"infer": ("data",), "generate": ("data",), "read": ("model", "data", "loss")}
 
 
 class _Overridden(Document):
@@ -95,7 +95,9 @@ def load_job(
     else:
         # `check` lists the broken rules beside the model's problems, if it gets that far.
         if problems or purpose not in ("check", "read"):
-            rules = settings.broken_rules(job, training=job.optimizer is not None and purpose != "infer")
+            rules = settings.broken_rules(
+                job, training=job.optimizer is not None and purpose not in ("infer", "generate")
+            )
             problems += [replace(rule, source=document.source_of(rule.scope.split("."))) for rule in rules]
     raise_problems(sorted(problems, key=_line))
 

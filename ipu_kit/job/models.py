@@ -33,12 +33,12 @@ class Signature:
     floats: tuple[str, ...] = ()  # the inputs that a graph declares as floats
 
 
-def load_model(section: Model) -> Any:
-    """Something that `IpuStrategy.build` takes as its model."""
+def load_model(section: Model, *, generating: bool = False) -> Any:
+    """Something that `IpuStrategy.build` takes as its model. `generating` asks for the head that it was saved with."""
     if section.factory is not None:
         return _from_factory(section.factory, section.args)
     if section.hf is not None:
-        return _from_hugging_face(section.hf, section.hf_class or "AutoModel", section.args)
+        return _from_hugging_face(section.hf, section.hf_class, section.args, generating)
     if section.bundle is not None:
         return Bundle(section.bundle)
     return section.onnx
@@ -55,7 +55,9 @@ def _from_factory(reference: str, args: dict[str, Any]) -> Any:
     return model
 
 
-def _from_hugging_face(name: str, class_name: str, args: dict[str, Any]) -> torch.nn.Module:
+def _from_hugging_face(
+    name: str, class_name: str | None, args: dict[str, Any], generating: bool
+) -> torch.nn.Module:
     try:
         transformers = importlib.import_module("transformers")
     except ImportError as error:
@@ -64,6 +66,7 @@ def _from_hugging_face(name: str, class_name: str, args: dict[str, Any]) -> torc
             "machine that has it."
         ) from None
     with blamed_on(f"model.hf: loading {name!r}"):
+        class_name = class_name or (generating and _generating_class(transformers, name)) or "AutoModel"
         loader: Any = getattr(transformers, class_name, None)
         if not hasattr(loader, "from_pretrained"):
             hint = near_matches(class_name, dir(transformers))
@@ -75,6 +78,13 @@ def _from_hugging_face(name: str, class_name: str, args: dict[str, Any]) -> torc
     if getattr(config, "use_cache", False):
         config.use_cache = False  # A static graph has no use for past keys and values.
     return model.float()  # The strategy chooses the precision, whatever the weights were saved in.
+
+
+def _generating_class(transformers: Any, name: str) -> str | None:
+    saved = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).architectures or ()
+    return next(
+        (each for each in saved if getattr(getattr(transformers, each, None), "can_generate", bool)()), None
+    )
 
 
 def signature_of(model: Any, target: str | None = None) -> Signature:

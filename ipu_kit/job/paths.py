@@ -16,6 +16,7 @@ _PATH_KEYS = {
     "model.onnx": "file",
     "model.bundle": "folder",
     "model.hf": "name",
+    "generate.tokenizer": "name",
     "data.train": "file",
     "data.eval": "file",
     "data.*.file": "file",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Dict, List, Literal, Optional, Tuple
+from typing import Any, ClassVar, Dict, List, Literal, Optional, Tuple, Union
 
 from pydantic import (
     BaseModel,
@@ -242,6 +242,35 @@ class Train(Section):
         return self
 
 
+class Generate(Section):
+    """The generator of a language model: the arguments of `build_generator`."""
+
+    KEY_HINTS: ClassVar[Dict[str, str]] = {
+        key: f"it is called generate.defaults.{key}"
+        for key in (
+            "max_new_tokens",
+            "do_sample",
+            "temperature",
+            "top_k",
+            "top_p",
+            "num_beams",
+            "stop_strings",
+        )
+    }
+
+    batch_size: Optional[int] = Field(None, ge=1, description="Rows on the device. Each beam takes one.")
+    max_length: Optional[int] = Field(None, ge=2, description="Positions in a row, the prompt's included.")
+    max_source_length: Optional[int] = Field(None, ge=1, description="Tokens that an encoder takes.")
+    chunk_size: Optional[int] = Field(None, ge=0, description="Tokens of a prompt that one step reads.")
+    candidates: Union[int, Literal["all"], None] = Field(
+        None, description="The best logits that a row returns."
+    )
+    tokenizer: Optional[str] = Field(
+        None, description="A tokenizer's name or folder. By default the model's."
+    )
+    defaults: Dict[str, Any] = Field({}, description="Settings such as max_new_tokens and temperature.")
+
+
 @dataclass
 class _Origin:
     """Jobs with the same keys are equal, wherever each was read from."""
@@ -264,6 +293,7 @@ class Job(Section):
         None, description="Changes to `strategy` for evaluation and inference."
     )
     train: Train = Field(default_factory=lambda: Train.model_validate({}))
+    generate: Optional[Generate] = None
 
     _origin: _Origin = PrivateAttr(default_factory=_Origin)
 
@@ -278,6 +308,10 @@ class Job(Section):
     @property
     def output_dir(self) -> Path:
         return Path(self.train.output_dir or "runs")
+
+    @property
+    def has_rows(self) -> bool:
+        return self.data.may_have("train") or self.data.may_have("eval")
 
     @property
     def seed(self) -> int:

@@ -60,14 +60,14 @@ class Build:
 class Workload:
     """A job's model, loss and data, each made once."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, *, generating: bool = False) -> None:
         self.job = job
         if job.file and job.file.is_file():
             warn_if_changed(job.file)
         self.data = Sources(job.data, job.seed)
         self._previews: dict[Split, Preview] = {}
         seed_generators(job.seed)
-        self.model = load_model(job.model)
+        self.model = load_model(job.model, generating=generating or job.generate is not None)
         self.loss = self._make_loss()
         self._signature = signature_of(self.model, job.target)
 
@@ -158,13 +158,6 @@ def _refuse_huge_micro_batch(split: Split, size: int) -> None:
     if (size - split.rows) * split.row_bytes > _MOST_REPEATED_BYTES:
         message = f"micro_batch_size is {size:,}, but {split.key} has only {split.rows:,} rows."
         raise_problems([Problem("config", message, "Lower it, or train.global_batch_size if that sets it.")])
-
-
-def build_arguments(job: Job) -> tuple[IpuStrategy, dict[str, Any]]:
-    """`strategy, arguments` for the job's training session, or for inference if it has no optimizer."""
-    workload = Workload(job)
-    build = workload.training() if job.optimizer else workload.inference()
-    return build.strategy, build.arguments
 
 
 def cache_report(session: Session) -> dict[str, Any] | None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ipu_kit.capture.bundle import write_bundle
 from ipu_kit.errors import raise_problems
+from ipu_kit.graph.ir import Graph
 from ipu_kit.prepare.frontend import capture, lower
 from ipu_kit.prepare.prepared import prepare
 from ipu_kit.prepare.request import Request
@@ -30,6 +31,7 @@ def export_bundle(
     eval_strategy: IpuStrategy | None = None,
     eval_inputs: Any = None,
     add_files: Callable[[Path, list[str]], None] | None = None,
+    generation: Graph | None = None,
 ) -> None:
     """Write the graph for inference, and with an optimizer the one for training, if both pass every check.
 
@@ -45,4 +47,9 @@ def export_bundle(
         raise_problems(prepare(own_strategy, lowered).graph.problems)
         graphs.append(lowered.graph)
     names = [port.name for port in graphs[0].inputs]
-    write_bundle(Path(directory), graphs, (lambda folder: add_files(folder, names)) if add_files else None)
+    write_bundle(
+        Path(directory),
+        graphs,
+        (lambda folder: add_files(folder, names)) if add_files else None,
+        generation=generation,
+    )
