@@ -41,7 +41,7 @@ EXPERTS = {
 WINDOWED, WIDE = {**SIZES, "sliding_window": 4}, {**PLAIN, "hidden_size": 64, "num_key_value_heads": 4}
 RANDOM = {
     **{kind: sizes for kind, (sizes, _) in MODELS.items()},
-    **dict.fromkeys(["cohere", "gemma", "glm4", "granite", "helium", "olmo2", "phi3", "qwen2", "smollm3"], SIZES),
+    **dict.fromkeys(["cohere", "gemma", "glm4", "granite", "helium", "olmo2", "qwen2", "smollm3"], SIZES),
     **dict.fromkeys(["gemma2", "mistral", "olmo3", "starcoder2"], WINDOWED),
     **dict.fromkeys(["biogpt", "gpt_neox", "persimmon", "phi", "stablelm"], WIDE),
     **dict.fromkeys(["gpt_oss", "granitemoe", "olmoe", "qwen2_moe", "qwen3_moe"], EXPERTS),
@@ -62,6 +62,8 @@ RANDOM = {
     "jamba": {**EXPERTS, "attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     "lfm2": {**SIZES, "layer_types": ["conv", "full_attention"]},
     "llama4_text": {**EXPERTS, "intermediate_size_mlp": 24, "attention_chunk_size": 4},
+    "phi3": {**SIZES, "max_position_embeddings": 512, "original_max_position_embeddings": 128, "rope_parameters": {
+        "rope_type": "longrope", "short_factor": [1.0, 1.5], "long_factor": [2.0, 3.0], "rope_theta": 1e4}},
     "mamba": {"vocab_size": 150, "hidden_size": 16, "num_hidden_layers": 2},
     "mamba2": {"vocab_size": 150, "hidden_size": 16, "num_hidden_layers": 2, "num_heads": 4, "head_dim": 8,
                "n_groups": 1, "state_size": 4, "chunk_size": 4},

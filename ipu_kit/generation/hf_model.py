@@ -6,6 +6,7 @@ import copy
 import inspect
 import json
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,9 +14,11 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from ipu_kit.capture.module.objects import preserved
+from ipu_kit.capture.tensors import patched
 from ipu_kit.capture.torch_module import capture_module
 from ipu_kit.errors import ConfigError, ModelError
 from ipu_kit.generation import hf_cache
+from ipu_kit.generation.position_guards import settle_guards
 from ipu_kit.generation.token_model import (
     KEYS_OR_VALUES,
     LOGITS,
@@ -26,6 +29,7 @@ from ipu_kit.generation.token_model import (
     TokenModel,
 )
 from ipu_kit.graph.lowering import lower
+from ipu_kit.graph.updates import updates
 
 if TYPE_CHECKING:
     from ipu_kit.strategy import IpuStrategy
@@ -60,6 +64,9 @@ def capture_token_model(
             raise
         if not graph.problems and not expected.is_meta:
             _check_step(caller, inputs, expected)
+    for update in updates(graph).values():
+        message = "forward writes to a buffer here, which all the rows of a generator would share."
+        graph.problems.append(update.problem("capture", message, "Keep that state in the model's cache."))
     encoder_table = _encoder_table(model) if "input_ids" in caller.sources else None
     facts = Facts(
         max_length=length,
@@ -68,7 +75,7 @@ def capture_token_model(
         generation_config=_generation_config(model),
         transcribes=hasattr(model, "detect_language"),
     )
-    return TokenModel(lower(graph, custom_ops=strategy.custom_ops), facts)
+    return TokenModel(settle_guards(lower(graph, custom_ops=strategy.custom_ops), length), facts)
 
 
 def _trace(model: Any, forward: Callable[..., Any], inputs: Mapping[str, Tensor]) -> Any:
@@ -82,7 +89,7 @@ def _trace(model: Any, forward: Callable[..., Any], inputs: Mapping[str, Tensor]
         "trained": (),
         "batched": False,
     }
-    return capture_module(stand_in, {}, inputs, **arguments)
+    return capture_module(stand_in, {}, inputs, **arguments, value_guards=True)
 
 
 class _Caller:
@@ -147,8 +154,19 @@ class _Caller:
             name: value for name, value in optional.items() if name in self._accepted
         }
         sources = {name: inputs[SOURCE + name] for name in self.sources}
-        result = self._call(inputs[TOKEN], sources, **arguments, **{self._cache_name: given.cache})
+        with patched(torch, arange=partial(_arange, torch.arange)):
+            result = self._call(inputs[TOKEN], sources, **arguments, **{self._cache_name: given.cache})
         return {**given.additions(), LOGITS: result.logits[:, -1]}
+
+
+def _arange(stock: Callable[..., Tensor], *bounds: Any, **options: Any) -> Tensor:
+    """`arange(position, position + 1)` has a fixed size, although its bounds are not."""
+    if len(bounds) != 2 or not all(
+        isinstance(bound, Tensor) and not bound.is_floating_point() for bound in bounds
+    ):
+        return stock(*bounds, **options)
+    steps = stock(int(bounds[1] - bounds[0]), **options)
+    return steps + bounds[0].to(steps.dtype)
 
 
 def _is_given(value: Any) -> bool:

@@ -113,6 +113,15 @@ def test_the_bytes_of_a_step_depend_on_neither_the_context_nor_the_vocabulary(mo
     assert [json.loads(path.read_text())["num_ipus"] for path in tmp_path.glob("*/program.json")] == [1, 1]
 
 
+def test_a_branch_on_the_position_must_go_one_way_at_every_position():
+    factors = {"short_factor": [1.0, 1.5], "long_factor": [2.0, 3.0], "original_max_position_embeddings": 24}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
+    model = language_model("llama", num_hidden_layers=1, max_position_embeddings=96, rope_parameters=rope)
+    assert_generates_alike(emulated(), model)
+    (problem,) = emulated().check_generator(model, max_length=25)
+    assert problem.scope == "model.rotary_emb" and "max_length" in problem.fix
+
+
 def test_a_model_that_a_fixed_cache_would_get_wrong_is_refused():
     sizes = {"vocab_size": 150, "hidden_size": 16, "num_layers": 1, "num_heads": 2, "window_size": 4}
     model = language_model("gpt_neo", sizes, attention_types=[[["local"], 1]], max_position_embeddings=32)
