@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 from ipu_kit.backends.custom_ops import load_custom_ops
 from ipu_kit.errors import ConfigError, warn
 from ipu_kit.files import file_checksum
+from ipu_kit.graph.branches import wrap_branches
 from ipu_kit.graph.onnx_export import to_onnx
 from ipu_kit.graph.ops import NORMS
 from ipu_kit.host.devices import Device
@@ -90,7 +91,8 @@ class Program:
 def export_model(prepared: Prepared, **options: Any) -> ModelProto:
     strategy = prepared.strategy
     sharded, pipelined = has_virtual_graphs(strategy, prepared.ipus_per_replica), strategy.enable_pipelining
-    return to_onnx(prepared.graph, virtual_graphs=sharded, pipeline_stages=pipelined, **options)
+    graph = wrap_branches(prepared.graph, virtual_graphs=sharded)
+    return to_onnx(graph, virtual_graphs=sharded, pipeline_stages=pipelined, **options)
 
 
 def describe_program(prepared: Prepared, device: Device, launch: Launch) -> Program:

@@ -6,6 +6,7 @@ import copy
 import inspect
 import json
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -28,8 +29,10 @@ from ipu_kit.generation.token_model import (
     Facts,
     TokenModel,
 )
+from ipu_kit.graph.ir import Graph
 from ipu_kit.graph.lowering import lower
-from ipu_kit.graph.updates import updates
+from ipu_kit.graph.prune import prune
+from ipu_kit.graph.updates import UPDATE, updates
 
 if TYPE_CHECKING:
     from ipu_kit.strategy import IpuStrategy
@@ -63,10 +66,7 @@ def capture_token_model(
                 raise ConfigError(f"max_length is {length}, but the model has {limit} positions.") from error
             raise
         if not graph.problems and not expected.is_meta:
-            _check_step(caller, inputs, expected)
-    for update in updates(graph).values():
-        message = "forward writes to a buffer here, which all the rows of a generator would share."
-        graph.problems.append(update.problem("capture", message, "Keep that state in the model's cache."))
+            _check_step(caller, inputs, expected, length)
     encoder_table = _encoder_table(model) if "input_ids" in caller.sources else None
     facts = Facts(
         max_length=length,
@@ -75,7 +75,22 @@ def capture_token_model(
         generation_config=_generation_config(model),
         transcribes=hasattr(model, "detect_language"),
     )
-    return TokenModel(settle_guards(lower(graph, custom_ops=strategy.custom_ops), length), facts)
+    return TokenModel(
+        settle_guards(lower(_without_updates(graph), custom_ops=strategy.custom_ops), length), facts
+    )
+
+
+def _without_updates(graph: Graph) -> Graph:
+    """A buffer that is written before it is read, as some rotary tables are, carries nothing to the next token."""
+    written = updates(graph)
+    result = prune(replace(graph, nodes=[node for node in graph.nodes if node.op != UPDATE]))
+    message = "forward keeps state in a buffer here, which all the rows of a generator would share."
+    result.problems += [
+        update.problem("capture", message, "Keep it in the model's cache.")
+        for name, update in written.items()
+        if name in result.weights
+    ]
+    return result
 
 
 def _trace(model: Any, forward: Callable[..., Any], inputs: Mapping[str, Tensor]) -> Any:
@@ -121,11 +136,11 @@ class _Caller:
             _trace(self._model, run, {TOKEN: tokens})
         else:
             _eagerly(run)
-        self._pattern = next(filter(_is_given, map(results[0].get, _CACHE_NAMES)), None)
+        self._pattern = _cache_of(results[0])
         held = {name: tensor.detach() for name, tensor in hf_cache.contents(self._pattern).items()}
         if not is_meta and not all(name.startswith(KEYS_OR_VALUES) for name in held):
             earlier = _eagerly(lambda: self._call(tokens[:, :1], self.sources))
-            before = hf_cache.contents(next(filter(_is_given, map(earlier.get, _CACHE_NAMES))))
+            before = hf_cache.contents(_cache_of(earlier))
             held = {name: held[name] if name.startswith(KEYS_OR_VALUES) else before[name] for name in held}
         inputs = {TOKEN: tokens[:, 1:], POSITION: torch.tensor(1)}
         for name, tensor in held.items():
@@ -140,6 +155,22 @@ class _Caller:
             raise ModelError(f"For 2 tokens of one row, the cache's {name} has the shape {list(held.shape)}.")
         noise = torch.randn(*held.shape[:-2], self._length - 2, held.shape[-1])
         return torch.cat([held, noise.to(held.dtype)], -2)
+
+    @torch.no_grad()
+    def first_entries(self, last_position: int) -> Tensor | None:
+        """What a token at position 1 adds to the cache, in a call that also has a token at `last_position`."""
+        if self._prefix or "position_ids" not in self._accepted:
+            return None
+        tokens = torch.tensor([[3, 4]])
+        places = {
+            "position_ids": torch.tensor([[1, last_position]]),
+            "attention_mask": torch.ones_like(tokens),
+        }
+        held = hf_cache.contents(_cache_of(self._call(tokens, {}, **places)))
+        entries = [
+            tensor[..., 0, :].flatten() for name, tensor in held.items() if name.startswith(KEYS_OR_VALUES)
+        ]
+        return torch.cat(entries) if entries else None
 
     def step(self, **inputs: Tensor) -> dict[str, Tensor]:
         position = inputs[POSITION]
@@ -169,8 +200,8 @@ def _arange(stock: Callable[..., Tensor], *bounds: Any, **options: Any) -> Tenso
     return steps + bounds[0].to(steps.dtype)
 
 
-def _is_given(value: Any) -> bool:
-    return value is not None
+def _cache_of(result: Any) -> Any:
+    return next((result[name] for name in _CACHE_NAMES if name in result), None)
 
 
 def _eagerly(call: Callable[[], Any]) -> Any:
@@ -184,10 +215,16 @@ def _eagerly(call: Callable[[], Any]) -> Any:
         ) from error
 
 
-def _check_step(caller: _Caller, inputs: Mapping[str, Tensor], expected: Tensor) -> None:
+def _check_step(caller: _Caller, inputs: Mapping[str, Tensor], expected: Tensor, length: int) -> None:
     """Some models take the end of the cache for the present position, and would be quietly wrong."""
     found = _eagerly(lambda: caller.step(**inputs))[LOGITS].float()
     tolerance = 1e-3 if expected.dtype == torch.float32 else 0.1
+    far, near = (caller.first_entries(position) for position in (length - 1, 1))
+    if far is not None and near is not None and (far - near).float().norm() > tolerance * near.float().norm():
+        raise ConfigError(
+            f"The model encodes a position in another way once the text is {length} tokens long, as dynamic and "
+            "long RoPE do. Keep max_length within its original context."
+        )
     if (found - expected).norm() > tolerance * expected.float().norm():
         raise ModelError(
             "The model gives other logits with a cache of fixed length than with one that grows, and shapes are "

@@ -166,7 +166,7 @@ class _Builder:
         emit, type_, new = self._emit, self._graph.types[tensor], self._results[NEW + name]
         *heads, length, width = type_.shape
         shape = (self._sizes.rows, math.prod(heads) * length, width)
-        entries = emit.reshape(self._rows.each(new), (-1, width))
+        entries = self._rows.reshape(self._rows.each(new), (-1, width))
         if self._sizes.chunk:
             of_chunk = emit.reshape(self._chunk.each(new), (-1, width))
             entries = emit.concat([entries, only_if(emit, self._has_chunk, of_chunk)], 0)

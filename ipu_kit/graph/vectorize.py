@@ -32,9 +32,16 @@ class Lanes:
     def bind(self, name: str, tensor: str, *, batched: bool = True) -> None:
         """`tensor` holds the values of `name`, in any shape: one for each lane, or one for all."""
         batched = batched and self.count > 1
-        self._names[name] = self.emit.reshape(tensor, (*[self.count] * batched, *self.shape(name)))
+        self._names[name] = self.reshape(tensor, (*[self.count] * batched, *self.shape(name)))
         if batched:
             self._batched.add(name)
+
+    def reshape(self, tensor: str, shape: Sequence[int]) -> str:
+        """One Reshape in place of a chain of them."""
+        source = self.emit.producer(tensor)
+        if source is not None and source.op == "Reshape" and tuple(shape) != self.emit.type(tensor).shape:
+            tensor = source.inputs[0]
+        return self.emit.reshape(tensor, shape)
 
     def shape(self, name: str) -> tuple[int, ...]:
         """In one lane."""
@@ -51,19 +58,19 @@ class Lanes:
         if self.is_batched(name):
             return self.tensor(name)
         shape = self.shape(name)
-        return self.emit.expand(self.emit.reshape(self.tensor(name), (1, *shape)), (self.count, *shape))
+        return self.emit.expand(self.reshape(self.tensor(name), (1, *shape)), (self.count, *shape))
 
     def aligned(self, name: str, rank: int) -> str:
         """Ready to broadcast against batched tensors of `rank` axes in each lane."""
         if not self.is_batched(name):
             return self.tensor(name)
         shape = self.shape(name)
-        return self.emit.reshape(self.tensor(name), (self.count, *[1] * (rank - len(shape)), *shape))
+        return self.reshape(self.tensor(name), (self.count, *[1] * (rank - len(shape)), *shape))
 
     def add(self, node: Node) -> None:
         self.emit.at(node)
         batched = any(map(self.is_batched, node.inputs))
-        if batched:
+        if batched or node.op in ops.RESHAPES:
             results = _RULES.get(node.op, _unrolled)(self, node) or _unrolled(self, node)
         else:
             results = self.again(node, [self.tensor(name) for name in node.inputs])
@@ -159,7 +166,7 @@ def _merged_rows(lanes: Lanes, node: Node) -> list[str]:
     has_row_bias = node.op == "Gemm" and any(math.prod(lanes.shape(name)[:-1]) > 1 for name in rest[1:])
     if not lanes.only_first(node) or node.attrs.get("transA") or has_row_bias:
         return []
-    rows = lanes.emit.reshape(lanes.tensor(data), (-1, *lanes.shape(data)[1:]))
+    rows = lanes.reshape(lanes.tensor(data), (-1, *lanes.shape(data)[1:]))
     return lanes.again(node, [rows, *map(lanes.tensor, rest)])
 
 

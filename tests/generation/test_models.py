@@ -113,13 +113,21 @@ def test_the_bytes_of_a_step_depend_on_neither_the_context_nor_the_vocabulary(mo
     assert [json.loads(path.read_text())["num_ipus"] for path in tmp_path.glob("*/program.json")] == [1, 1]
 
 
-def test_a_branch_on_the_position_must_go_one_way_at_every_position():
+def test_positions_must_be_encoded_alike_however_long_the_text():
     factors = {"short_factor": [1.0, 1.5], "long_factor": [2.0, 3.0], "original_max_position_embeddings": 24}
-    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 4.0, **factors}
     model = language_model("llama", num_hidden_layers=1, max_position_embeddings=96, rope_parameters=rope)
     assert_generates_alike(emulated(), model)
     (problem,) = emulated().check_generator(model, max_length=25)
-    assert problem.scope == "model.rotary_emb" and "max_length" in problem.fix
+    assert "original context" in problem.message
+
+
+def test_a_branch_on_the_position_must_go_one_way_at_every_position():
+    model = language_model("gpt2", n_layer=1)
+    model.transformer.wpe.register_forward_hook(lambda _, ids, found: -found if ids[0].min() >= 24 else found)
+    assert_generates_alike(emulated(), model)
+    (problem,) = emulated().check_generator(model, max_length=25)
+    assert problem.scope == "transformer.wpe" and "max_length" in problem.fix
 
 
 def test_a_model_that_a_fixed_cache_would_get_wrong_is_refused():

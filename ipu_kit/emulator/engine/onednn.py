@@ -44,6 +44,19 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: st
     return y.relu_() if activation == "Relu" else y
 
 
+def pack_for_linear(weight: Tensor, rows: int) -> Tensor:
+    """The weight in oneDNN's own layout, which only `packed_linear` can read."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), rows)
+
+
+def packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, _contiguous(bias), "none", [], "")
+
+
+def can_pack_for_linear() -> bool:
+    return available() and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
+
+
 def convolution(
     x: Tensor, weight: Tensor, bias: Tensor | None, settings: Sequence[Any], activation: str
 ) -> Tensor:

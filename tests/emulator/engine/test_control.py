@@ -1,4 +1,4 @@
-"""CopyVarUpdate and If."""
+"""CopyVarUpdate and If, and the kernels that make a token loop quick."""
 
 import numpy as np
 import pytest
@@ -42,6 +42,27 @@ def test_updates_whose_order_popart_leaves_open_are_not_emulated():
     model = make_model(nodes, {"x": normal(2)}, {"total": normal(2), "other": normal(2)})
     with pytest.raises(emulator.NotEmulatedError, match="another variable"):
         Runner(model, constant_weights=False)
+
+
+def test_a_few_rows_through_a_large_weight_of_a_graph_with_state():
+    inputs, weights = (
+        {"x": normal(3, 256)},
+        {"w": normal(256, 300), "b": normal(300), "total": normal(3, 300)},
+    )
+    nodes = [node("Gemm", "x w b", "new"), UPDATE, node("Relu", "new")]
+    run = Runner(make_model(nodes, inputs, weights), constant_weights=False)
+    for scale in (1, 2):
+        expected = (inputs["x"] @ weights["w"] * scale + weights["b"]).clip(0)
+        np.testing.assert_allclose(run(inputs)["y"], expected, atol=1e-4, rtol=1e-4)
+        run.variables["w"].mul_(2)
+
+
+@pytest.mark.parametrize("levels", [3, 150, 10_000])
+@pytest.mark.parametrize("largest", [0, 1])
+def test_a_few_of_many_give_ties_to_the_lower_index(levels, largest):
+    inputs = {"x": np.random.default_rng(0).integers(0, levels, (2, 400)).astype("f")}
+    model = make_model([node("TopK", "x k", "v y", largest=largest)], inputs, constants={"k": np.array([5])})
+    np.testing.assert_array_equal(Runner(model)(inputs)["y"], run_onnxruntime(model, inputs, ["y"])["y"])
 
 
 def test_if_runs_only_the_branch_that_is_taken():

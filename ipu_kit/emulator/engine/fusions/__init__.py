@@ -17,6 +17,7 @@ _FOR_SPEED: list[Rule] = [
     convolution.pack,
     pooling.from_comparisons,
     linear.absorb_activation,
+    linear.pack,
 ]
 
 

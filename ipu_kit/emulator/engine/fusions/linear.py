@@ -10,17 +10,21 @@ from torch.nn import functional
 
 from ipu_kit.emulator.engine import onednn
 from ipu_kit.emulator.engine.definition import Call, Kernel, Stacking, fused_op
-from ipu_kit.emulator.engine.fusions.rewriter import Rewriter, fused
+from ipu_kit.emulator.engine.fusions.rewriter import Rewriter, fused, private_name
 from ipu_kit.emulator.engine.half import round_to_half_
 from ipu_kit.emulator.engine.model import Node
 from ipu_kit.emulator.engine.ops.activations import MAPS
+
+# For so few rows, rearranging the weight in every call is much of the work. A single row needs no rearranging.
+_ROWS_WORTH_PACKING = range(2, 17)
+_LEAST_PACKED_SIZE = 2**16
 
 
 @fused_op("Linear")
 def linear(call: Call) -> Kernel:
     """The weight is [out, in], or [in, out] with `flip`."""
     x, flip, activation = call.input(0), call.attribute("flip"), call.attribute("activation", "")
-    columns = call.input(1).shape[flip]
+    columns, packed = call.input(1).shape[flip], call.attribute("packed", False)
     use_onednn = onednn.pays_for_linear(
         math.prod(call.lead + x.shape[:-1]), x.shape[-1], columns, call.training
     )
@@ -28,8 +32,8 @@ def linear(call: Call) -> Kernel:
 
     def run(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         weight = weight.t() if flip else weight
-        if not use_onednn:
-            y = functional.linear(x, weight, bias)
+        if packed or not use_onednn:
+            y = (onednn.packed_linear if packed else functional.linear)(x, weight, bias)
             return activate(y) if activate else y
         if call.training:
             return onednn.DifferentiableLinear.apply(x, weight, bias)
@@ -99,3 +103,29 @@ def absorb_activation(rewriter: Rewriter, node: Node) -> list[Node] | None:
     if source is None or "activation" in source.attributes:
         return None
     return [replace(source, outputs=node.outputs, attributes={**source.attributes, "activation": node.op})]
+
+
+@fused_op("PackMatrix")
+def pack_matrix(call: Call) -> Kernel:
+    weight, flip, rows = call.input(), call.attribute("flip"), call.attribute("rows")
+    result = weight.with_shape(weight.shape[:: -1 if flip else 1])
+    return Kernel(lambda x: onednn.pack_for_linear(x.t() if flip else x, rows), [result], exact=True)
+
+
+def pack(rewriter: Rewriter, node: Node) -> list[Node] | None:
+    """It holds the weight twice, so it is kept for graphs with state, which run a few rows very many times."""
+    graph = rewriter.graph
+    if node.op != "Linear" or graph.training or graph.options.stochastic_rounding or not rewriter.has_state:
+        return None
+    x, weight, *bias = node.inputs
+    rows = math.prod(graph.types[x].shape[:-1])
+    pays = rows in _ROWS_WORTH_PACKING and graph.types[weight].size >= _LEAST_PACKED_SIZE
+    if not pays or weight in rewriter.varying or not onednn.can_pack_for_linear():
+        return None
+    packed = private_name(node, "packed")
+    return [
+        fused("PackMatrix", node, [weight], [packed], flip=node.attributes["flip"], rows=rows),
+        replace(
+            node, inputs=(x, packed, *bias), attributes={**node.attributes, "flip": False, "packed": True}
+        ),
+    ]

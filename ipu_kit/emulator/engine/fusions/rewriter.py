@@ -27,6 +27,10 @@ class Rewriter:
     def varying(self) -> set[str]:
         return varying_tensors(self.graph)
 
+    @cached_property
+    def has_state(self) -> bool:
+        return bool(self.graph.updated)
+
     def producer(self, name: str, *ops: str) -> Node | None:
         """The node that makes a tensor, if it is one of `ops` and may be bypassed."""
         node = self.producers.get(name)

@@ -108,10 +108,26 @@ def _sorting(call: Call, count: int | None, descending: bool) -> Kernel:
     dim, size = axis - x.rank, x.shape[axis] if count is None else count
     call.require(0 <= size <= x.shape[axis], f"it cannot take {size} elements from axis {axis} of {x}")
     result = x.with_shape((*x.shape[:axis], size, *x.shape[axis + 1 :]))
+    takes_few = 0 < 64 * size < x.shape[axis]
+
+    def shortlist(x: Tensor) -> Tensor | None:
+        """Twice as many indices as are wanted, rising, unless a tie reaches beyond them."""
+        values, indices = x.topk(2 * size, dim, descending)
+        last, spare = values.select(dim, size - 1), values.select(dim, -1)
+        return indices.sort(dim)[0] if (last > spare if descending else last < spare).all() else None
 
     def run(x: Tensor) -> tuple[Tensor, Tensor]:
         # A stable sort gives ties to the lower index, as ONNX asks. torch.topk does not.
-        indices = torch.sort(x.detach(), stable=True, dim=dim, descending=descending)[1].narrow(dim, 0, size)
+        few = shortlist(x.detach()) if takes_few else None
+        indices = torch.sort(
+            x.detach() if few is None else x.detach().gather(dim, few),
+            stable=True,
+            dim=dim,
+            descending=descending,
+        )[1]
+        indices = (
+            indices.narrow(dim, 0, size) if few is None else few.gather(dim, indices.narrow(dim, 0, size))
+        )
         return x.gather(dim, indices), indices.int()
 
     return Kernel(run, [result, result.with_dtype("int32")], Stacking.FIRST, exact=True)
