@@ -203,6 +203,7 @@ def _select_outputs(graph: Graph, request: Request, observed: Sequence[Port]) ->
     asked = [request.outputs] if isinstance(request.outputs, str) else request.outputs
     if asked is not None and not isinstance(asked, (list, tuple, set)):
         raise ConfigError(f"`outputs` must be a list of names, not {type(asked).__name__}.")
+    asked = names if asked and "*" in asked else asked
     for name in asked or ():
         if name not in names and not graph.problems:
             raise ConfigError(

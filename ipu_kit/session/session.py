@@ -226,6 +226,17 @@ class Session:
         optimizer.write_parts(imported, parts)
 
     @_locked
+    def device_state_dict(self) -> dict[str, Any]:
+        """What an exact resume needs beside the weights and the optimizer, as JSON: the seed and the loss scale."""
+        self._require_device()
+        return self._backend.hidden_state()
+
+    @_locked
+    def load_device_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._require_device()
+        self._backend.set_hidden_state(state)
+
+    @_locked
     def sync(self) -> None:
         """Copy the weights into the torch model and the state into the optimizer, which can then go on alone."""
         self._require_device()
