@@ -133,12 +133,12 @@ def _has_large_constant(values: Values, node: Node, saturated: set[str]) -> bool
 
 def is_saturated_test(values: Values, node: Node) -> bool:
     """Whether an Equal reads a mask, and so must compare with the value that the mask takes in fp16."""
-    pending = list(values.operands[node]) if node.op == "Equal" else []
-    while pending:
-        source = values.producers.get(pending.pop())
-        if source in values.masks:
-            return True
-        pending += values.operands[source] if source and source.op in _CARRY_MASKS else []
+    earlier = set(values.operands[node]) if node.op == "Equal" else set()
+    for source in reversed(values.graph.nodes) if earlier else ():
+        if not earlier.isdisjoint(source.outputs):
+            if source in values.masks:
+                return True
+            earlier.update(values.operands[source] if source.op in _CARRY_MASKS else ())
     return False
 
 

@@ -107,6 +107,11 @@ def _bounded(
             steep = size.op("Less", 1 / largest) if node.op == "Div" else size.op("Greater", largest)
             inputs[index] = (steep & x.equals(0)).where(1, factor)
         return inputs
+    if node.op == "Atan2":
+        y, x = inputs
+        if at_guard.get(x.name, 1.0) < 1 / _LARGEST_GAIN and y.name in largest_gains:
+            inputs[1] = ((x > 0) & x.op("Less", 1 / _LARGEST_GAIN) & y.equals(0)).where(1, x)
+        return inputs
     x, power = inputs[0], 0.0 if node.op == "Log" else _exponent(values, node)
     gain = at_guard.get(x.name, 1.0) ** (power - 1) if power is not None and 0 <= power < 1 else 1.0
     if gain > _LARGEST_GAIN and x.name in largest_gains:
@@ -124,7 +129,7 @@ def _values_at_guards(values: Values) -> dict[str, float]:
     for node in values.graph.nodes:
         operands = values.operands[node]
         known = [found[name] for name in operands if name in found]
-        if node.op in ("Add", "Clip", "Max"):
+        if node.op in ("Add", "Clip", "Max", "Where"):
             known = [each for each in map(values.scalar, operands) if each and 0 < each <= _LARGEST_EPSILON]
             value = min(known, default=None)
         elif not known:
