@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+import re
 import sys
 import warnings
 from collections import Counter
@@ -37,7 +38,7 @@ TASKS = {
     "Seq2SeqLM": "t5 mt5 umt5 longt5 bart mbart marian pegasus m2m_100 blenderbot",
     "SpeechSeq2Seq": "whisper speech_to_text",
     "AudioClassification": "wav2vec2 hubert wavlm data2vec-audio wav2vec2-conformer audio-spectrogram-transformer",
-    "ImageClassification": """vit deit beit dinov2 swin resnet regnet convnext convnextv2 mobilenet_v1 mobilenet_v2
+    "ImageClassification": """vit ijepa beit dinov2 swin resnet regnet convnext convnextv2 mobilenet_v1 mobilenet_v2
         poolformer segformer""",
 }
 ARCHITECTURES = {name: task for task, names in TASKS.items() for name in names.split()}
@@ -161,7 +162,12 @@ def pipeline_scopes(
         is_outermost = not any(part.isdigit() for part in stack.split("."))
         if index.isdigit() and is_outermost and calls[path] == 1 and list(module.parameters()):
             stacks.setdefault(stack, []).append(path)
-    layers = [stack for name, stack in stacks.items() if len(stack) > 1 and "feature_extractor" not in name]
+    # The convolutions before an audio encoder are no layers of it.
+    layers = [
+        stack
+        for name, stack in stacks.items()
+        if len(stack) > 1 and not re.search("feature_extractor|conv_layers", name)
+    ]
     scopes: dict[str, dict[str, Any]] = {
         path: {"recompute": True} if recompute else {} for stack in layers for path in stack
     }

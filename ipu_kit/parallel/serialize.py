@@ -17,8 +17,12 @@ from ipu_kit.parallel.spmd import WHOLE
 _MODE = "__serialize_matmul_mode"
 
 
-def serialize_ops(graph: Graph) -> Graph:
-    """PopART serialises the matmuls. A table is cut into blocks of rows, as if sharded over one IPU."""
+def serialize_ops(graph: Graph, *, whole_tied_tables: bool = False) -> Graph:
+    """PopART serialises the matmuls. A table is cut into blocks of rows, as if sharded over one IPU.
+
+    With `whole_tied_tables` a trained table with a head stays one variable, and only the head runs in parts. PopART's
+    patterns for a tied gradient take one variable, and a pipeline would stash the gradients of the other blocks.
+    """
     asking = [node for node in graph.nodes if node.settings.get("serialize")]
     if not asking:
         return graph
@@ -30,11 +34,41 @@ def serialize_ops(graph: Graph) -> Graph:
 
     marked = {node: _mark(graph, producers, node, tables, result.problems) for node in matmuls}
     result.nodes = [marked.get(node, node) for node in graph.nodes]
+    for table in list(tables) if whole_tied_tables else ():
+        if graph.weights[table].trainable and (heads := _heads_of(result, table)):
+            result = _in_parts(result, heads, table, tables.pop(table))
     for count in sorted(set(tables.values()) - {1}):
         mesh = Mesh((count,), on_one_ipu=True)
         pins = {table: (0 if n == count else WHOLE, WHOLE) for table, n in tables.items() if n >= count}
         result = split_graph(result, mesh, propagate(result, mesh, pins, pipelined=False))
     return _in_popart_s_form(result)
+
+
+def _heads_of(graph: Graph, table: str) -> list[Node]:
+    """The matmuls with the transposed table; none if PopART is to serialise any of them."""
+    consumers = graph.consumers()
+    views = [node.outputs[0] for node in consumers[table] if node.op == "Transpose"]
+    heads = [
+        node for view in views for node in consumers[view] if node.op == "MatMul" and node.inputs[1] == view
+    ]
+    return [] if any(_MODE in node.attrs for node in heads) else heads
+
+
+def _in_parts(graph: Graph, heads: list[Node], table: str, count: int) -> Graph:
+    emitter, rows = Emitter(graph), graph.types[table].shape[0]
+    for node in graph.nodes:
+        if node not in heads:
+            emitter.keep(node)
+            continue
+        emitter.at(node)
+        parts = []
+        for index in range(count):
+            block = emitter.slice(table, 0, rows * index // count, rows * (index + 1) // count)
+            parts.append(
+                emitter.op("MatMul", [node.inputs[0], emitter.transpose(block, [1, 0])], **node.attrs)
+            )
+        emitter.op("Concat", parts, outputs=node.outputs, axis=len(emitter.type(parts[0]).shape) - 1)
+    return emitter.finish()
 
 
 def _in_popart_s_form(graph: Graph) -> Graph:

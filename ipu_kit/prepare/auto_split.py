@@ -19,7 +19,6 @@ from ipu_kit.plan.split.units import find_units, measure_units
 from ipu_kit.plan.survey import survey
 from ipu_kit.prepare.frontend import Lowered
 from ipu_kit.prepare.passes import (
-    accumulate_tied_tables,
     annotate,
     effective_scopes,
     place,
@@ -85,7 +84,7 @@ class AutoSplit:
             self._units, uncut = find_units(
                 place(strategy, without_values(lowered)), effective_scopes(strategy)
             )
-            graph = accumulate_tied_tables(strategy, transform(strategy, uncut, pipelined=False), optimizer)
+            graph = transform(strategy, uncut, optimizer, pipelined=False)
         self._width = ipus_used(graph)
         graph.nodes = [
             replace(node, placement=Placement(0, 0, node.placement.chunk_id)) for node in graph.nodes

@@ -121,8 +121,15 @@ def test_automatic_loss_scaling_recomputes_a_pipeline_that_returns():
         build("NoRecompute")
 
 
-def test_the_patterns_are_given_one_block_of_a_serialised_table():
-    scopes = {**RETURN["scopes"], "embed": {"serialize": 4}}
-    with build_training(tied(), ids(), **{**RETURN, "scopes": scopes}) as session:
+def test_a_serialised_tied_table_stays_whole_for_the_patterns():
+    options = {**RETURN, "scopes": {**RETURN["scopes"], "embed": {"serialize": 3}}}
+    assert plan_training(tied(), ids(), **options).ipus[0].stashes == 5 * 2 * 4
+    operators = [node.op_type for node in assert_trains_like_torch(tied, ids(10), **options).graph.node]
+    assert (operators.count("Gather"), operators.count("MatMul")) == (1, 1 + 3)
+
+
+def test_the_patterns_are_given_one_shard_of_a_table():
+    options = {**RETURN, "accumulation_factor": 16, "scopes": {"embed": {"shard": {"weight": [0, -1]}}}}
+    with build_training(tied(), ids(), mesh=[2], **options) as session:
         lookups = [attributes(node) for node in session.onnx_model.graph.node if node.op_type == "Gather"]
-    assert ["__exclude_patterns" in each for each in lookups] == [False, True, True, True]
+    assert ["__exclude_patterns" in each for each in lookups] == [False, True]
