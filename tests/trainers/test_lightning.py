@@ -1,0 +1,148 @@
+"""Our Lightning strategy against Lightning's own."""
+
+import warnings
+
+import pytest
+import torch
+from support.small_models import emulated, mlp, rows
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import ipu_kit as ik
+
+lightning = pytest.importorskip("lightning")
+import torchmetrics  # noqa: E402
+from torchmetrics.functional import accuracy  # noqa: E402
+
+from ipu_kit.lightning import Strategy  # noqa: E402
+
+
+class Classifier(lightning.LightningModule):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.model, self.dropout = mlp(), nn.Dropout(dropout)
+        self.train_accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
+        self.scores = torchmetrics.MetricCollection(
+            [torchmetrics.F1Score("multiclass", num_classes=3, average="macro")]
+        )
+        self.correct, self.penalty = [], 0.1
+
+    def forward(self, x):
+        return self.model(self.dropout(x))
+
+    def training_step(self, batch, batch_idx):
+        x, y = batch
+        scores = self(x)
+        loss = (
+            nn.functional.cross_entropy(scores, y)
+            + self.penalty * self.current_epoch * scores.square().mean()
+        )
+        self.log("loss", loss, on_epoch=True)
+        self.log("percent", 100 * self.train_accuracy(scores, y), on_step=False, on_epoch=True)
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        x, y = batch
+        scores = self(x)
+        self.scores.update(scores, y)
+        self.correct.append((scores.argmax(1) == y).sum())
+        logged = {"val_loss": nn.functional.cross_entropy(scores, y), "val_mean": scores.max(1).values.mean()}
+        self.log_dict({**logged, "val_accuracy": accuracy(scores, y, task="multiclass", num_classes=3)})
+
+    def on_validation_epoch_end(self):
+        self.log_dict({**self.scores.compute(), "correct": sum(self.correct).float()})
+        self.scores.reset()
+        self.correct = []
+
+    def test_step(self, batch):
+        self.train_accuracy.update(self(batch[0]), batch[1])
+        self.log("test_accuracy", self.train_accuracy)
+
+    def predict_step(self, batch):
+        scores = self(batch[0])
+        return {"scores": scores, "turned": scores.t()}
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), 0.02)
+        return [optimizer], [
+            {"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.8), "interval": "step"}
+        ]
+
+
+class History(lightning.Callback):
+    def __init__(self, kill_at=None):
+        self.lines, self.kill_at = [], kill_at
+
+    def on_train_epoch_end(self, trainer, module):
+        self.lines.append({name: value.item() for name, value in trainer.callback_metrics.items()})
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == self.kill_at:
+            raise ZeroDivisionError
+
+
+def loader(count):
+    return DataLoader(TensorDataset(*rows(count, seed=count)), batch_size=4)
+
+
+def trainer(folder, strategy=None, history=None, **changes):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    return lightning.Trainer(
+        **{"max_epochs": 3, "gradient_clip_val": 0.5, "default_root_dir": folder, **quiet, **changes},
+        callbacks=[history or History()],
+        **({"strategy": Strategy(strategy)} if strategy else {"accelerator": "cpu"}),
+    )
+
+
+PIPELINE = {"enable_pipelining": True, "scopes": {"model.blocks.1": {"ipu": 1}}}
+
+
+@pytest.mark.parametrize(
+    ("options", "accumulation"), [({}, 1), (PIPELINE, 3), ({**PIPELINE, "micro_batch_size": 2}, 2)]
+)
+def test_every_stage_gives_what_lightning_does(options, accumulation, tmp_path):
+    def run(strategy):
+        module, history = Classifier(), History()
+        fitter = trainer(tmp_path, strategy, history, accumulate_grad_batches=accumulation)
+        fitter.fit(module, loader(19), loader(7))
+        later = [stage(module, loader(6), verbose=False) for stage in (fitter.validate, fitter.test)]
+        return history.lines, later, fitter.predict(module, loader(5)), module.state_dict()
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ik.IpuKitWarning)
+        torch.testing.assert_close(run(emulated(**options)), run(None), atol=1e-4, rtol=0)
+
+
+def test_a_killed_run_resumes_exactly(tmp_path):
+    whole, resumed, strategy = Classifier(0.3), Classifier(0.3), emulated(random_seed=1)
+    trainer(tmp_path / "whole", strategy).fit(whole, loader(12))
+    with pytest.raises(ZeroDivisionError):
+        trainer(tmp_path / "killed", strategy, History(kill_at=8)).fit(Classifier(0.3), loader(12))
+    (checkpoint,) = (tmp_path / "killed").rglob("*.ckpt")
+    trainer(tmp_path / "killed", strategy).fit(resumed, loader(12), ckpt_path=checkpoint)
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), atol=0, rtol=0)
+
+
+def test_a_setting_that_was_compiled_in_may_not_change(tmp_path):
+    class Annealed(Classifier):
+        def on_train_epoch_end(self):
+            self.penalty *= 2
+
+    with pytest.raises(ik.ConfigError, match=r"self.penalty = 0.1"):
+        trainer(tmp_path, emulated()).fit(Annealed(), loader(4))
+
+
+def test_padding_that_changes_the_loss_draws_a_warning(tmp_path):
+    class Contrastive(Classifier):
+        def training_step(self, batch):
+            return self(batch[0]).softmax(0).square().mean()
+
+    with pytest.warns(ik.IpuKitWarning, match="changes 'loss'"):
+        trainer(tmp_path, emulated(), max_epochs=1).fit(Contrastive(), loader(7))
+
+
+def test_what_cannot_be_honoured_is_an_error(tmp_path):
+    with pytest.raises(ik.ConfigError, match=r"(?s)precision.*by value"):
+        trainer(tmp_path, emulated(), precision="bf16-mixed", gradient_clip_algorithm="value").fit(
+            Classifier(), loader(4)
+        )
