@@ -184,6 +184,7 @@ def pipeline_scopes(
 
 def compare_with_eager(name: str, strategy: ik.IpuStrategy) -> str:
     model = without_dropout(make_model(name))
+    torch.manual_seed(1)  # An activation within rounding of a ReLU's corner would flip a gradient.
     reference, example, batch = copy.deepcopy(model), make_batch(name, ROWS), make_batch(name, ROWS)
     expected = reference(**batch).loss
     expected.backward()

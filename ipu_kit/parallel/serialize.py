@@ -14,7 +14,7 @@ from ipu_kit.parallel.propagation import propagate
 from ipu_kit.parallel.splitting import split_graph
 from ipu_kit.parallel.spmd import WHOLE
 
-_MODE = "__serialize_matmul_mode"
+_MODE, _FACTOR = "__serialize_matmul_mode", "__serialize_matmul_factor"
 
 
 def serialize_ops(graph: Graph, *, whole_tied_tables: bool = False) -> Graph:
@@ -34,9 +34,13 @@ def serialize_ops(graph: Graph, *, whole_tied_tables: bool = False) -> Graph:
 
     marked = {node: _mark(graph, producers, node, tables, result.problems) for node in matmuls}
     result.nodes = [marked.get(node, node) for node in graph.nodes]
-    for table in list(tables) if whole_tied_tables else ():
-        if graph.weights[table].trainable and (heads := _heads_of(result, table)):
-            result = _in_parts(result, heads, table, tables.pop(table))
+    if whole_tied_tables:
+        looked_up = dict.fromkeys(_table_of(graph, producers, node) for node in graph.nodes)
+        for table in (table for table in looked_up if table and graph.weights[table].trainable):
+            heads = _heads_of(result, table)
+            count = max([tables.get(table, 1), *(node.attrs.get(_FACTOR, 1) for node in heads)])
+            if heads and count > 1:
+                result, tables[table] = _in_parts(result, heads, table, count), 1
     for count in sorted(set(tables.values()) - {1}):
         mesh = Mesh((count,), on_one_ipu=True)
         pins = {table: (0 if n == count else WHOLE, WHOLE) for table, n in tables.items() if n >= count}
@@ -45,13 +49,15 @@ def serialize_ops(graph: Graph, *, whole_tied_tables: bool = False) -> Graph:
 
 
 def _heads_of(graph: Graph, table: str) -> list[Node]:
-    """The matmuls with the transposed table; none if PopART is to serialise any of them."""
+    """The matmuls with the transposed table; none if any is serialised along another axis than its rows."""
     consumers = graph.consumers()
     views = [node.outputs[0] for node in consumers[table] if node.op == "Transpose"]
     heads = [
         node for view in views for node in consumers[view] if node.op == "MatMul" and node.inputs[1] == view
     ]
-    return [] if any(_MODE in node.attrs for node in heads) else heads
+    return (
+        [] if any(node.attrs.get(_MODE, "output_channels") != "output_channels" for node in heads) else heads
+    )
 
 
 def _in_parts(graph: Graph, heads: list[Node], table: str, count: int) -> Graph:
@@ -61,12 +67,11 @@ def _in_parts(graph: Graph, heads: list[Node], table: str, count: int) -> Graph:
             emitter.keep(node)
             continue
         emitter.at(node)
+        attrs = {key: value for key, value in node.attrs.items() if not key.startswith("__serialize")}
         parts = []
         for index in range(count):
             block = emitter.slice(table, 0, rows * index // count, rows * (index + 1) // count)
-            parts.append(
-                emitter.op("MatMul", [node.inputs[0], emitter.transpose(block, [1, 0])], **node.attrs)
-            )
+            parts.append(emitter.op("MatMul", [node.inputs[0], emitter.transpose(block, [1, 0])], **attrs))
         emitter.op("Concat", parts, outputs=node.outputs, axis=len(emitter.type(parts[0]).shape) - 1)
     return emitter.finish()
 

@@ -26,6 +26,7 @@ class Buffers:
             if node.op == UPDATE:  # Its result is the variable.
                 continue
             is_view = node.op in VIEWS or (node.op == "Concat" and len(node.inputs) == 1)
+            is_view |= node.op == "Slice" and node.inputs[0] in graph.weights
             if not is_view or is_checkpoint:
                 self._owners.update(zip(outputs, outputs))
             elif source is not None:

@@ -121,11 +121,12 @@ def test_automatic_loss_scaling_recomputes_a_pipeline_that_returns():
         build("NoRecompute")
 
 
-def test_a_serialised_tied_table_stays_whole_for_the_patterns():
-    options = {**RETURN, "scopes": {**RETURN["scopes"], "embed": {"serialize": 3}}}
+@pytest.mark.parametrize("scope", ["embed", "head"])
+def test_a_serialised_tied_table_stays_whole_for_the_patterns(scope):
+    options = {**RETURN, "scopes": {**RETURN["scopes"], scope: {"ipu": 0, "serialize": 4}}}
     assert plan_training(tied(), ids(), **options).ipus[0].stashes == 5 * 2 * 4
     operators = [node.op_type for node in assert_trains_like_torch(tied, ids(10), **options).graph.node]
-    assert (operators.count("Gather"), operators.count("MatMul")) == (1, 1 + 3)
+    assert (operators.count("Gather"), operators.count("MatMul")) == (1, 1 + 4)
 
 
 def test_the_patterns_are_given_one_shard_of_a_table():
