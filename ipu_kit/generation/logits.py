@@ -43,11 +43,17 @@ class Logits:
         return np.where(self.scores == self.scores[:, :1], self.ids, self.vocab_size).min(1)
 
     def processed(
-        self, process: Callable[[Tensor], Tensor] | None, exact: int | None, *, as_log_probs: bool = False
+        self,
+        process: Callable[[Tensor], Tensor] | None,
+        exact: int | None,
+        *,
+        as_log_probs: bool = False,
+        only_bans: bool = False,
     ) -> Tensor:
         """Scores over the whole vocabulary, of which the `exact` best in each row are right; all, for None.
 
         Unless that is None, `process` must work on each score by itself, and never reverse an order.
+        `only_bans` says that it changes scores to minus infinity or not at all.
         """
         scores = torch.from_numpy(self.scores[:, : self.vocab_size].copy())
         if self.ids is None or self.total is None:
@@ -64,11 +70,11 @@ class Logits:
             return least
         least = process(least)
         if not is_whole and exact is not None:
-            most = process(scores[:, -1:].repeat(1, self.vocab_size).scatter_(1, ids, scores))
-            if not torch.equal(_top(least, exact), _top(most, exact)):
+            if only_bans:
+                is_settled = bool((least.gather(1, ids).isfinite().sum(1) >= exact).all())
+            else:
+                most = process(scores[:, -1:].repeat(1, self.vocab_size).scatter_(1, ids, scores))
+                is_settled = torch.equal(least.topk(exact).values, most.topk(exact).values)
+            if not is_settled:
                 raise NeedsAllLogits
         return least
-
-
-def _top(scores: Tensor, count: int) -> Tensor:
-    return scores.amax(1) if count == 1 else scores.topk(count).values

@@ -16,6 +16,10 @@ from ipu_kit.generation.basic_processors import BY_CLASS, Processor
 from ipu_kit.generation.logits import Logits
 from ipu_kit.generation.settings import Settings
 
+_BANS = frozenset(
+    ["min_length", "no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens"]
+)
+
 
 @lru_cache(maxsize=None)
 def _library() -> ModuleType | None:
@@ -67,6 +71,7 @@ class Processors:
         self._warpers = _warpers(settings) if settings.do_sample else []
         if settings.renormalize_logits and self._needed is None:  # Otherwise it changes no choice.
             self._warpers.append(_make("renormalize_logits", "LogitNormalization"))
+        self._only_bans = all(setting in _BANS for setting, _ in self._rules)
         self.are_idle = not self._rules and not self._warpers and self._needed == 1
 
     def scores(self, ids: Tensor, logits: Logits) -> Tensor:
@@ -76,7 +81,12 @@ class Processors:
             return scores
 
         as_log_probs = self._settings.num_beams > 1
-        scores = logits.processed(process if self._rules else None, self._needed, as_log_probs=as_log_probs)
+        scores = logits.processed(
+            process if self._rules else None,
+            self._needed,
+            as_log_probs=as_log_probs,
+            only_bans=self._only_bans,
+        )
         if self._needed is None or not self._warpers:
             return self._warped(ids, scores)
         # top_k drops the rest, so the warpers need not sort the vocabulary. Twice as many leave room for ties.

@@ -15,8 +15,8 @@ from ipu_kit.emulator.engine.half import round_to_half_
 from ipu_kit.emulator.engine.model import Node
 from ipu_kit.emulator.engine.ops.activations import MAPS
 
-# For so few rows, rearranging the weight in every call is much of the work. A single row needs no rearranging.
-_ROWS_WORTH_PACKING = range(2, 17)
+# For so few rows, rearranging the weight in every call is much of the work.
+_MOST_PACKED_ROWS = 16
 _LEAST_PACKED_SIZE = 2**16
 
 
@@ -119,7 +119,8 @@ def pack(rewriter: Rewriter, node: Node) -> list[Node] | None:
         return None
     x, weight, *bias = node.inputs
     rows = math.prod(graph.types[x].shape[:-1])
-    pays = rows in _ROWS_WORTH_PACKING and graph.types[weight].size >= _LEAST_PACKED_SIZE
+    is_direct = rows == 1 and node.attributes["flip"]  # MKL reads that as fast as memory allows.
+    pays = rows <= _MOST_PACKED_ROWS and not is_direct and graph.types[weight].size >= _LEAST_PACKED_SIZE
     if not pays or weight in rewriter.varying or not onednn.can_pack_for_linear():
         return None
     packed = private_name(node, "packed")
