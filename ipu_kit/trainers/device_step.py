@@ -63,10 +63,16 @@ class DeviceStep:
         with _forward_replaced(module, self._forward), torch.inference_mode(False):
             inputs = filled(self._layout, self._cut(example)[0].inputs)
             self.session = strategy.build(module, inputs, outputs=["*"], **arguments)
+        # A scalar has no batch axis, although it would fit a micro-batch of one row.
+        self._axes = {
+            name: self.session.batch_axes[_RESULT + name] if rank else None
+            for name, rank in self._ranks.items()
+        }
 
     def _forward(self, batch: Any, numbers: Tensors, mask: Tensor, weight: Tensor) -> Tensors:
         with _forward_replaced(self._module, None):
             results, self.record = self._step(batch, {name: each[0] for name, each in numbers.items()}, mask)
+        self._ranks = {name: tensor.dim() for name, tensor in results.items()}
         outputs = {_RESULT + name: tensor for name, tensor in results.items()}
         return {**outputs, "loss": results["loss"] * weight[0]} if self._trains else outputs
 
@@ -148,18 +154,17 @@ class DeviceStep:
 
     def _parts(self, returned: Tensors) -> list[Tensors]:
         """The step's results for each micro-batch."""
-        count, axes = self.session.samples_per_step // self._size, self.session.batch_axes
+        count = self.session.samples_per_step // self._size
         columns = {
-            name[len(_RESULT) :]: tensor.chunk(count) if axes[name] == 0 else tensor.unbind()
-            for name, tensor in returned.items()
-            if name.startswith(_RESULT)
+            name: returned[_RESULT + name].chunk(count) if axis == 0 else returned[_RESULT + name].unbind()
+            for name, axis in self._axes.items()
         }
         return [{name: parts[index] for name, parts in columns.items()} for index in range(count)]
 
     def _terms(self, batch: Batch, cut: list[_MicroBatch]) -> dict[str, list[float]]:
         """For each result with no batch axis, the rows or the targets behind it in each micro-batch."""
         rows = [float(part.rows) for part in cut]
-        terms = {name[len(_RESULT) :]: rows for name, axis in self.session.batch_axes.items() if axis is None}
+        terms = {name: rows for name, axis in self._axes.items() if axis is None}
         if len(cut) > 1:
             counted = [self.session.count_terms(**part.inputs) for part in cut]
             for name in terms:
@@ -177,7 +182,7 @@ class DeviceStep:
     def _join(self, parts: list[Tensors], cut: list[_MicroBatch], terms: dict[str, list[float]]) -> Tensors:
         joined = {}
         for name, first in parts[0].items():
-            values, axis = [part[name] for part in parts], self.session.batch_axes[_RESULT + name]
+            values, axis = [part[name] for part in parts], self._axes[name]
             if axis is not None:
                 kept = [
                     x.narrow(axis, 0, x.shape[axis] // self._size * part.rows) for x, part in zip(values, cut)
@@ -195,21 +200,21 @@ class DeviceStep:
             parts = [self._eager(filled(self._layout, part.inputs)) for part in cut]
         steady = [name for name in terms if name in whole and torch.equal(whole[name], again[name])]
 
-        def differing() -> set[str]:
-            joined = self._join(parts, cut, terms)
-            return {
-                name
-                for name in steady
-                if joined[name].shape != whole[name].shape
-                or not torch.allclose(joined[name].double(), whole[name].double(), 1e-4, 1e-6)
-            }
-
-        tried = differing()
-        self._sums ^= tried
-        wrong = differing()
-        self._sums ^= wrong & tried
-        if len(cut) > 1:
-            self._undecided = {name for name in steady if not whole[name].any()}
+        wrong = set()
+        for name in steady:
+            values, expected = torch.stack([part[name].double() for part in parts]), whole[name].double()
+            shares = torch.tensor(terms[name]).double() / sum(terms[name])
+            is_sum, is_mean = (
+                joined.shape == expected.shape and torch.allclose(joined, expected, 1e-4, 1e-6)
+                for joined in (values.sum(0), torch.tensordot(shares, values, 1))
+            )
+            if is_sum != is_mean:
+                (self._sums.add if is_sum else self._sums.discard)(name)
+                self._undecided.discard(name)
+            elif not is_sum:
+                wrong.add(name)
+            elif len(cut) > 1 and name not in self._sums:
+                self._undecided.add(name)
         modules = self._module.modules()
         has_statistics = any(isinstance(each, torch.nn.modules.batchnorm._BatchNorm) for each in modules)
         if wrong or (has_statistics and self._trains and cut[-1].rows < self._size):
