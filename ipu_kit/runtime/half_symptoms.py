@@ -21,6 +21,8 @@ _MANY_KINKS, _TOLERANCE_WITH_KINKS = 4096, 0.14
 _KINKED = frozenset({"Abs", "Clip", "LeakyRelu", "Max", "MaxPool", "Min", "Relu"})
 # Beside the largest gradient, one that is zero in exact arithmetic is this much rounding noise.
 _HALF_NOISE, _FLOAT_NOISE = 1e-2, 1e-5
+# A few elements may all cancel by chance, as a classifier's bias does on balanced labels.
+_FEW_ELEMENTS, _NOISE_OF_FEW = 16, 0.2
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,8 @@ def gradient_difference(half: Measurement, wide: Measurement) -> Difference | No
         actual = half.weight_gradients.get(tensor, np.zeros_like(expected))
         # An optimizer such as Adam moves a weight with a small gradient as far as any, unless it is zero.
         is_lost = _root_mean_square(expected) > _FLOAT_NOISE * largest and _is_flushed(actual, expected)
-        error = _error(actual, expected, 0.0 if is_lost else _HALF_NOISE * largest)
+        noise = _NOISE_OF_FEW if expected.size <= _FEW_ELEMENTS else _HALF_NOISE
+        error = _error(actual, expected, 0.0 if is_lost else noise * largest)
         if error > tolerance:
             found.append(
                 Difference(f"the gradient of {names.get(tensor, tensor)!r}", error, str(reader.scope))
@@ -123,6 +126,10 @@ def backward_symptoms(
     half: Measurement, wide: Measurement, suspects: Collection[tuple[str, ...]]
 ) -> list[Problem]:
     steps = [(node, node.outputs, node.inputs) for node in reversed(half.graph.nodes)]
+    loss = half.graph.producers()[half.graph.loss or ""]
+    if half.loss_scale > LARGEST_HALF and half.graph.types[loss.outputs[0]].dtype == HALF:
+        message = f"The loss is fp16, so its gradient, the loss scale of {half.loss_scale:g}, overflows."
+        return [loss.problem("verify", message)]
     found = list(_symptoms(steps, half, wide, suspects, backward=True))
     lost, weight = [each for each in found if "underflows" in each.message], gradient_difference(half, wide)
     if not (lost and weight):
