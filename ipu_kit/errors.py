@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import functools
 import os
 import sys
 import warnings
@@ -16,6 +17,8 @@ ProblemKind = Literal[
 ]
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
+# Context managers and cached properties put a frame of their own between two of ours.
+_OUR_FRAMES = (_PACKAGE, contextlib.__file__, functools.__file__)
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,7 @@ class IpuKitWarning(UserWarning):
 def warn(message: str) -> None:
     """Issue an `IpuKitWarning` at the user's line: the nearest caller outside ipu_kit."""
     frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith((_PACKAGE, contextlib.__file__)):
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_OUR_FRAMES):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, IpuKitWarning, stacklevel=level)
 

@@ -104,6 +104,7 @@ class Dataflow(TorchDispatchMode):
         self.events = Events()
         self.refused_writes = 0
         self.log: list[Operator] | None = None
+        self._meta_results: dict[Any, Any] = {}
         self._heap = HeapTrimmer()
 
     @contextmanager
@@ -157,7 +158,7 @@ class Dataflow(TorchDispatchMode):
         self.events.random |= name in _RANDOM
         operator = self._log(func, name, args, kwargs, varying or name in _RANDOM)
         skip = from_meta and not func.is_view and any(tensor.numel() > _WORTH_SKIPPING for tensor in operands)
-        result = _without_computing(func, args, kwargs) if skip else _call(func, args, kwargs)
+        result = self._without_computing(func, args, kwargs) if skip else _call(func, args, kwargs)
         if operator:
             operator.result = result
         if name in _UNINITIALIZED:
@@ -174,6 +175,24 @@ class Dataflow(TorchDispatchMode):
                 memory.writes += 1
                 self._heap.note_allocation(tensor.numel() * tensor.element_size())
         return result
+
+    def _without_computing(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Zeros in place of the operator's result. Meta kernels are slow, and layers repeat their calls."""
+        if _is_in_place(func):
+            return args[0]
+        key = func, repr(map_tensors(lambda x: (x.shape, x.stride(), x.dtype), (args, kwargs)))
+        if key not in self._meta_results:
+            meta_args, meta_kwargs = map_tensors(_on_meta, (args, kwargs))
+            if "device" in meta_kwargs:
+                meta_kwargs["device"] = torch.device("meta")
+            try:
+                self._meta_results[key] = func(*meta_args, **meta_kwargs)
+            except (
+                NotImplementedError,
+                RuntimeError,
+            ):  # no meta kernel, or an error that the real one words better
+                return func(*args, **kwargs)
+        return map_tensors(lazy_zeros, self._meta_results[key])
 
     def _log(self, func: Any, name: str, args: Any, kwargs: dict[str, Any], varies: bool) -> Operator | None:
         if self.log is None:
@@ -230,19 +249,6 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if func.__name__.startswith("bitwise_") and not isinstance(args[-1], torch.Tensor):
         return func.overloadpacket(*args, **kwargs)
     return func(*args, **kwargs)
-
-
-def _without_computing(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Zeros in place of the operator's result."""
-    if _is_in_place(func):
-        return args[0]
-    meta_args, meta_kwargs = map_tensors(_on_meta, (args, kwargs))
-    if "device" in meta_kwargs:
-        meta_kwargs["device"] = torch.device("meta")
-    try:
-        return map_tensors(lazy_zeros, func(*meta_args, **meta_kwargs))
-    except (NotImplementedError, RuntimeError):  # no meta kernel, or an error that the real one words better
-        return func(*args, **kwargs)
 
 
 def _on_meta(tensor: torch.Tensor) -> torch.Tensor:

@@ -84,7 +84,7 @@ class CarriedState:
             for name, new in self._attributes(module).items():
                 old = before[path].get(name, [])
                 is_kept = name in module._buffers and not harmless.isdisjoint(map(id, old))
-                if name not in _BOOKKEEPING and not is_kept and not same_objects(old, new):
+                if name not in _BOOKKEEPING and not is_kept and not _only_fills_in(old, new):
                     self._note_change(path, module, name, old, new)
         for name, value in self._arguments.items():
             self._note_argument(name, given[name], parts(value))
@@ -161,6 +161,17 @@ class CarriedState:
             message = f"forward accumulates state in {names} from call to call. The device would lose it."
             problems.append(changes[0].problem(message, _TOTAL_FIX))
         return problems
+
+
+def _only_fills_in(old: list[Any], new: list[Any]) -> bool:
+    """Whether nothing changed but names that were None inside an object, such as a config's `problem_type`."""
+    return (
+        same_objects(old[:1], new[:1])
+        and len(old) == len(new)
+        and all(
+            first is second or (first is None and isinstance(second, str)) for first, second in zip(old, new)
+        )
+    )
 
 
 def _tensors(objects: list[Any]) -> list[Tensor]:
