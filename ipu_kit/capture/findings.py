@@ -61,9 +61,10 @@ class Findings:
 
     def report(self, message: str, fix: str, kind: ProblemKind = "capture") -> None:
         """Note a problem at the present scope and source line."""
-        if kind == "capture" and is_library_file(source_line()):
+        if kind == "capture":
             known = (_LIBRARY_FIXES.get(frame.f_code.co_name) for frame in model_frames())
-            fix = next(filter(None, known), f"{fix} {_LIBRARY_FIX}")
+            general = f"{fix} {_LIBRARY_FIX}" if is_library_file(source_line()) else fix
+            fix = next(filter(None, known), general)
         self.add(self.problem(message, fix, kind))
 
     def add(self, problem: Problem) -> None:

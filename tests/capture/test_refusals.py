@@ -220,3 +220,11 @@ def test_a_python_draw_does_not_put_a_harmless_attribute_under_suspicion():
 
     (problem,) = emulated().check(Forward(forward), (torch.randn(2, 4),))
     assert "warmed_up" not in problem.message
+
+
+def test_pytorch_geometrics_self_loops_have_a_way_round():
+    def remove_self_loops(edge_index):
+        return edge_index[:, edge_index[0] != edge_index[1]]
+
+    (problem,) = emulated().check(Forward(lambda m, edges: remove_self_loops(edges)), (torch.eye(2).long(),))
+    assert "add_self_loops=False" in problem.fix

@@ -141,6 +141,12 @@ def test_a_list_that_runs_will_not_extend_draws_a_warning():
     assert not model.seen
 
 
+def test_a_float64_input_makes_what_it_meets_float64():
+    model, y = Forward(lambda m, x, y: (x.to(y), x + y, x * 2)), X.double()
+    with pytest.warns(ik.IpuKitWarning, match="float64"), emulated().build(model, (X, y)) as session:
+        torch.testing.assert_close(tuple(session.run(X, y).values()), model(X, y), atol=1e-6, rtol=0)
+
+
 def test_moving_a_module_to_the_dtype_that_it_has():
     model = Forward(lambda m, x: m.linear.to(torch.float32).float().cpu()(x), linear=nn.Linear(3, 2))
     assert emulated().check(model, (X,), verify=True) == []
