@@ -98,7 +98,7 @@ def test_an_object_of_settings_is_fixed_and_stays_as_it_was():
 
 
 def test_a_transformers_cache_is_a_problem_and_keeps_its_length():
-    transformers = pytest.importorskip("transformers")
+    transformers = pytest.importorskip("transformers", minversion="5")  # older ones return tuples
     config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=9)
     model, ids = transformers.GPT2LMHeadModel(config).eval(), torch.tensor([[3, 4, 5]])
     cache = model(ids[:, :2], use_cache=True).past_key_values
