@@ -22,6 +22,7 @@ from ipu_kit.files import file_checksum
 from ipu_kit.graph.branches import wrap_branches
 from ipu_kit.graph.onnx_export import to_onnx
 from ipu_kit.graph.ops import NORMS
+from ipu_kit.graph.streams import without_empty_outputs
 from ipu_kit.host.devices import Device
 from ipu_kit.host.engine_options import engine_options, target_options
 from ipu_kit.host.launch import Launch
@@ -91,12 +92,12 @@ class Program:
 def export_model(prepared: Prepared, **options: Any) -> ModelProto:
     strategy = prepared.strategy
     sharded, pipelined = has_virtual_graphs(strategy, prepared.ipus_per_replica), strategy.enable_pipelining
-    graph = wrap_branches(prepared.graph, virtual_graphs=sharded)
+    graph = wrap_branches(without_empty_outputs(prepared.graph), virtual_graphs=sharded)
     return to_onnx(graph, virtual_graphs=sharded, pipeline_stages=pipelined, **options)
 
 
 def describe_program(prepared: Prepared, device: Device, launch: Launch) -> Program:
-    graph, step = prepared.graph, prepared.step
+    graph, step = without_empty_outputs(prepared.graph), prepared.step
     return Program(
         anchors=list(dict.fromkeys([*(port.tensor for port in graph.outputs), *prepared.observed.anchors])),
         final_anchors=prepared.observed.final,

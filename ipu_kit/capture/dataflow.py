@@ -137,7 +137,7 @@ class Dataflow(TorchDispatchMode):
 
     def varies(self, value: Any) -> bool:
         with torch._C.DisableTorchFunction():
-            return any(self.memory(tensor).varying for tensor in tensors_in(value))
+            return any(self.memory(tensor).varying and tensor.numel() for tensor in tensors_in(value))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():
@@ -151,7 +151,7 @@ class Dataflow(TorchDispatchMode):
             # The model stays as it is, even where the interceptor does not see the write.
             self.refused_writes += 1
             return args[0]
-        read = [] if name in SHAPE_ONLY else given
+        read = [] if name in SHAPE_ONLY else [memory for memory, x in zip(given, operands) if x.numel()]
         varying, from_meta = any(memory.varying for memory in read), any(memory.from_meta for memory in read)
         if varying:
             self._note_value_use(name, args)

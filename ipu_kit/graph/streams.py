@@ -9,7 +9,7 @@ import numpy as np
 
 from ipu_kit.errors import Problem
 from ipu_kit.graph import ops
-from ipu_kit.graph.ir import Graph, Node
+from ipu_kit.graph.ir import Graph, Node, Port, TensorType
 
 # Poplar's host exchange buffer (HEXOPT in PopART's session.hpp). A larger stream fails at the end of a compile.
 LARGEST_STREAM_BYTES = 128 * 2**20
@@ -33,6 +33,22 @@ def oversized_streams(graph: Graph) -> list[Problem]:
         for port in ports
         if port.tensor in graph.types and graph.types[port.tensor].nbytes > LARGEST_STREAM_BYTES
     ]
+
+
+def without_empty_outputs(graph: Graph) -> Graph:
+    """An empty result needs no stream. PopART wants one anchor, so if none is left it gets a zero."""
+    graph = graph.copy()
+    graph.outputs = [port for port in graph.outputs if graph.types[port.tensor].size]
+    if not graph.outputs:
+        zero, anchor = "@zero", "@anchor"
+        graph.constants[zero] = np.zeros(1, np.float32)
+        graph.types[zero] = graph.types[anchor] = TensorType.of(graph.constants[zero])
+        last = graph.nodes[-1]
+        graph.nodes.append(
+            replace(last, op="Identity", domain="", inputs=(zero,), outputs=(anchor,), attrs={})
+        )
+        graph.outputs.append(Port(anchor, anchor, "float32"))
+    return graph
 
 
 @dataclass(frozen=True)

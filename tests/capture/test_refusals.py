@@ -90,7 +90,7 @@ REFUSED = {
     "fourier": (lambda m, h: torch.fft.rfft(h).abs(), "complex"),
     "packed": (lambda m, h: nn.utils.rnn.pack_padded_sequence(h, h.argmax(1) + 1, True, False)[0], "packed"),
     "bits": (lambda m, h: h * h.detach().view(torch.int32), "bits"),
-    "operator": (lambda m, h: torch.lgamma(h), "aten::lgamma"),
+    "operator": (lambda m, h: torch.special.bessel_j0(h), "aten::special_bessel_j0"),
 }
 
 
@@ -125,8 +125,8 @@ def test_all_problems_come_at_once():
     def forward(m, h):
         first = h.max().item()
         second = h.min().item()
-        h = torch.lgamma(h)
-        return torch.digamma(h) * first * second
+        h = torch.special.bessel_j0(h)
+        return torch.special.bessel_j1(h) * first * second
 
     problems = _problems(_model(forward))
     lines = [
@@ -138,7 +138,7 @@ def test_all_problems_come_at_once():
 
 
 def test_unused_result_of_a_missing_operator_is_no_problem():
-    assert _problems(_model(lambda m, h: (torch.lgamma(h), h)[1])) == []
+    assert _problems(_model(lambda m, h: (torch.special.bessel_j0(h), h)[1])) == []
 
 
 def test_custom_function_is_fine_where_no_gradient_passes():

@@ -33,6 +33,21 @@ def _rows(x):
     return x[0, 0].argmax(-1) % 4
 
 
+def _square(x):
+    """[2, 4, 5, 5] matrices that are far from singular, and need pivoting."""
+    return x[:, :, :5] / 2 + 3 * torch.eye(5).roll(1, 0)
+
+
+def _positive(x):
+    return x.mT @ x / 4 + torch.eye(5)
+
+
+def _ctc(x, joined):
+    labels, lengths = x[0, :, :2].argmax(-1) % 4 + 1, torch.tensor([2, 1, 0, 2])
+    labels = labels.flatten()[:5] if joined else labels
+    return F.ctc_loss(x[1].transpose(0, 1).log_softmax(-1), labels, 6 - (x[0, :, 0, 0] > 0).long(), lengths)
+
+
 # Each takes a [2, 4, 6, 5] tensor.
 GROUPS = {
     "elementwise": {
@@ -71,6 +86,32 @@ GROUPS = {
         "counting": lambda x: (x.detach().histc(4, -1, 1), torch.bucketize(x, WEIGHTS.sort()[0]), x.any(-1)),
         "products": lambda x: (F.bilinear(x[0], x[1], x[0, :, :5]), torch.kron(x[0, 0], x[1, 0, :2])),
     },
+    "statistics": {
+        "mode": lambda x: (x + (x.round() - x).detach()).mode(2),
+        "quantile": lambda x: (x.quantile(WEIGHTS / 3, 2, True), x.quantile(0.3, interpolation="nearest")),
+        "median": lambda x: (x + (x.round() - x).detach()).median(),
+        "cov": lambda x: (x[0, 0].cov(), x[0, 1].cov(aweights=WEIGHTS), x[1, 0].corrcoef()),
+        "renorm": lambda x: x.renorm(2, 2, 6.0),
+        "pdist": lambda x: (F.pdist(x[0, 0]), F.pdist(x[1, 0], 1)),
+        "trapezoid": lambda x: (torch.trapezoid(x[0], x[1]), torch.cumulative_trapezoid(x, dx=2, dim=1)),
+        "copysign": lambda x: x[0].copysign(x[1]),
+    },
+    "special": {
+        "lgamma": lambda x: (x.sigmoid() * 0.8 + torch.arange(-2.9, 2)).lgamma(),
+        "digamma": lambda x: (x.sigmoid() * 0.8 + torch.arange(-2.9, 2)).digamma(),
+        "erfinv": lambda x: (x.tanh() * 0.99).erfinv(),
+        "log_ndtr": lambda x: torch.special.log_ndtr(x * 2),
+        "bessel": lambda x: (x.i0(), torch.special.i1e(x * 9)),
+    },
+    "linear_algebra": {
+        "triangular": lambda x: (
+            torch.linalg.solve_triangular(_positive(x), x.mT, upper=False),
+            torch.linalg.solve_triangular(_square(x) / 4, x[0], upper=True, left=False, unitriangular=True),
+        ),
+        "cholesky": lambda x: torch.cholesky_solve(x.mT, torch.linalg.cholesky(_positive(x))),
+        "solve": lambda x: (torch.linalg.solve(_square(x), x[:, :, 5]), _square(x).inverse()),
+        "determinant": lambda x: _square(x).slogdet(),
+    },
     "movement": {
         "diagonals": lambda x: (x.diagonal(1, 2, 3), torch.diag_embed(x[0]), x[0, 0].trace(), x.rot90()),
         "axes": lambda x: (x.permute(0, -1, 1, -2), x.movedim((0, 1), (2, 0)), x.mT, x.unflatten(2, (2, 3))),
@@ -107,6 +148,7 @@ GROUPS = {
         "unbatched": lambda x: (F.max_pool2d(x[0], 2), F.conv2d(x[0], x[..., :2, :2], padding="same")),
         "fold": lambda x: F.fold(F.unfold(x, 3, padding=1), (6, 5), 3, padding=1),
         "affine_grid": lambda x: F.affine_grid(x[:, 0, :2, :3], (2, 1, 3, 4), align_corners=False),
+        "volume": lambda x: F.grid_sample(x[None], x[:1, None, :, :, :3] / 2, align_corners=False),
         "unpooling": _unpooled,
     },
     "layers": {
@@ -135,6 +177,7 @@ GROUPS = {
             F.margin_ranking_loss(*x, x[0].detach().flip(0).sign()) + F.triplet_margin_loss(*x[0, :3])
         ),
         "cosine": lambda x: F.cosine_embedding_loss(x[0, 0], x[0, 1], x[1, 0, :, 0].detach().sign()),
+        "ctc": lambda x: (_ctc(x, joined=False), _ctc(x, joined=True)),
         "multi_margin": lambda x: F.multi_margin_loss(x[1, 0], _rows(x), weight=WEIGHTS),
     },
 }

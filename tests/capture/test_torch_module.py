@@ -124,7 +124,7 @@ def test_nothing_is_changed_or_printed(fails, capfd):
     def forward(m, x):
         m.cache = m.body(x)
         m.log.append(random.random())
-        return m.cache.view(7) if fails else m.cache.lgamma()
+        return m.cache.view(7) if fails else torch.special.bessel_j0(m.cache)
 
     model = Forward(
         forward, body=nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Dropout()), log=[]

@@ -294,7 +294,9 @@ PLAIN = {
 
 def from_config(name, **settings):
     def build():
-        model_class = getattr(pytest.importorskip("transformers"), name)
+        model_class = getattr(pytest.importorskip("transformers"), name, None)
+        if model_class is None:
+            pytest.skip(f"this transformers has no {name}")
         return model_class(model_class.config_class(**settings))
 
     return build
@@ -337,6 +339,19 @@ TRANSFORMERS = {
         from_config("MistralForSequenceClassification", **DECODER, sliding_window=3), tokens, {"score": 1}
     ),
     "mixtral": Case(from_config("MixtralModel", **DECODER, num_local_experts=4), tokens, {"layers.1": 1}),
+    "qwen3_next": Case(
+        from_config(
+            "Qwen3NextForCausalLM",
+            **DECODER,
+            **dict.fromkeys(("head_dim", "moe_intermediate_size", "shared_expert_intermediate_size"), 8),
+            **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim", "num_experts"), 4),
+            **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads", "num_experts_per_tok"), 2),
+            layer_types=["linear_attention", "full_attention"],
+            initializer_range=0.2,
+        ),
+        lambda rows: tokens(rows, length=70),  # two chunks of its delta rule
+        {"model.layers.1": 1},
+    ),
     "bloom": Case(from_config("BloomModel", vocab_size=50, hidden_size=16, n_head=2), tokens, {"h.1": 1}),
     "t5": Case(
         from_config(

@@ -19,6 +19,7 @@ from ipu_kit.backends.popart.compiler import Compiler
 from ipu_kit.backends.popart.variables import read_variables
 from ipu_kit.errors import ConfigError, DeviceError, warn
 from ipu_kit.graph.ir import TensorType
+from ipu_kit.graph.streams import without_empty_outputs
 from ipu_kit.graph.updates import updates
 from ipu_kit.host import hardware
 from ipu_kit.host.devices import Device
@@ -58,7 +59,9 @@ class PopartBackend:
             warn(f"{_SYNTHETIC}: float outputs are NaN, others are 0, and no weight can be read.")
 
         step, observed = prepared.step, prepared.observed
-        anchored = {**{port.tensor: graph.types[port.tensor] for port in graph.outputs}, **observed.anchors}
+        sides = (graph, without_empty_outputs(graph))
+        anchored = {port.tensor: side.types[port.tensor] for side in sides for port in side.outputs}
+        anchored.update(observed.anchors)
         self._anchors = {
             name: TensorType(
                 type_.dtype, (step.replicas if name in observed.final else step.micro_batches, *type_.shape)
@@ -123,7 +126,7 @@ class PopartBackend:
         self._downloaded = False
         self._stale = self._changes_variables and not self._is_synthetic
         try:
-            self._session.run(self._popart.PyStepIO(streams, anchors))
+            self._session.run(self._popart.PyStepIO(streams, {n: x for n, x in anchors.items() if x.size}))
         except Exception as error:
             raise translate(self._popart, error, "The step") from error
         return anchors

@@ -11,14 +11,18 @@ from ipu_kit.capture.rewrites import (  # noqa: F401
     convolution,
     elementwise,
     layers,
+    linear_algebra,
     losses,
     movement,
+    ordering,
     recurrent,
     reductions,
     resampling,
     sampling,
+    special,
 )
-from ipu_kit.capture.rewrites.promotion import promoted
-from ipu_kit.capture.rewrites.table import OnnxOp, Output, find_rewrite
+from ipu_kit.capture.rewrites.promotion import promoted, scalars_as_vectors
+from ipu_kit.capture.rewrites.refusals import way_round
+from ipu_kit.capture.rewrites.table import IN_FP32, OnnxOp, Output, find_rewrite
 
-__all__ = ["OnnxOp", "Output", "find_rewrite", "promoted"]
+__all__ = ["IN_FP32", "OnnxOp", "Output", "find_rewrite", "promoted", "scalars_as_vectors", "way_round"]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ipu_kit.capture.rewrites.table import REWRITES, OnnxOp, along, rewrites
+from ipu_kit.capture.rewrites.table import REWRITES, OnnxOp, along, in_fp32, rewrites
 from ipu_kit.spec import GRAPHCORE_DOMAIN
 
 _ONNX_NAMES = {
@@ -53,6 +53,8 @@ REWRITES.update(
     bitwise_right_shift=lambda input, other: input // 2**other,
     logical_not=lambda input: OnnxOp("Not", [input]),
     hypot=lambda input, other: (input * input + other * other).sqrt(),
+    copysign=lambda input, other: torch.where(torch.as_tensor(other).signbit(), -input.abs(), input.abs()),
+    angle=lambda input: ((input < 0) * math.pi).masked_fill(input.isnan(), math.nan),
     ldexp=lambda input, other: input * torch.exp2(other),
     fmax=lambda input, other: torch.where((input >= other) | other.isnan(), input, other),
     fmin=lambda input, other: torch.where((input <= other) | other.isnan(), input, other),
@@ -97,7 +99,32 @@ def full_like(input: Tensor, fill_value: Tensor, dtype: torch.dtype | None = Non
 
 @rewrites("linspace")
 def linspace(start: Any, end: Any, steps: int, **_: Any) -> Tensor:
-    return start + (end - start) * (torch.arange(steps) / max(steps - 1, 1))
+    start, end = (torch.as_tensor(bound).detach().float() for bound in (start, end))
+    return start.lerp(end, torch.arange(steps) / max(steps - 1, 1))
+
+
+@rewrites("logspace")
+def logspace(start: Any, end: Any, steps: int, base: float = 10.0, **_: Any) -> Tensor:
+    return base ** linspace(start, end, steps)
+
+
+@rewrites("signbit")
+def signbit(input: Tensor) -> Tensor:
+    """Only its reciprocal tells -0 from 0."""
+    x = input.detach()
+    return (x < 0) | (x.reciprocal() < 0) if x.is_floating_point() else x < 0
+
+
+@rewrites("_to_copy")
+@in_fp32
+def round_to_bfloat16(input: Tensor, **_: Any) -> OnnxOp:
+    """An IPU has no such type, so the result is fp32, with the 8 bits that Veltkamp's splitting leaves."""
+    input = input.float()
+    x = input.detach().masked_fill(input.isinf(), 0)
+    scale = torch.where(x.abs() > 1, 2.0**-17, 1.0)  # so that the product cannot overflow
+    x = x * scale
+    spread = x * (2**16 + 1)
+    return OnnxOp("Add", [input, (spread - (spread - x) - x) / scale])
 
 
 @rewrites("tensor")

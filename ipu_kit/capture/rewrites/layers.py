@@ -54,6 +54,12 @@ def _bias(allowed: Tensor) -> Tensor:
     return torch.where(allowed, 0.0, -math.inf)
 
 
+@rewrites("_safe_softmax")
+def safe_softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    is_masked = (input == -math.inf).all(dim, keepdim=True)
+    return input.masked_fill(is_masked, 0).softmax(dim, dtype=dtype).masked_fill(is_masked, 0)
+
+
 @rewrites("embedding")
 def embedding(
     weight: Tensor,

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ipu_kit.capture.rewrites.table import REWRITES, OnnxOp, along, rewrites
+from ipu_kit.capture.rewrites.table import REWRITES, OnnxOp, along, in_fp32, rewrites
+from ipu_kit.spec import GRAPHCORE_DOMAIN
 
 _NONE, _MEAN, _SUM = range(3)
 
@@ -172,6 +173,60 @@ def multi_margin_loss(
     shortfalls = (margin - (input * is_target).sum(-1, keepdim=True) + input).clamp(min=0) ** p
     losses = (shortfalls * (1 - is_target)).mean(-1).reshape(target.shape)
     return _reduce(losses, reduction, None if weight is None else weight[target])
+
+
+@rewrites("multilabel_margin_loss")
+def multilabel_margin_loss(input: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
+    """A row's classes end at its first negative target."""
+    scores, target = torch.atleast_2d(input), torch.atleast_2d(target)
+    listed = target.masked_fill((target < 0).cumsum(-1) > 0, -1)
+    counts = (listed.unsqueeze(-1) == torch.arange(scores.shape[-1])).sum(-2)
+    shortfalls = (1 - scores.unsqueeze(-1) + scores.unsqueeze(-2)).relu()
+    return _reduce(
+        (shortfalls * counts.unsqueeze(-1) * (counts == 0).unsqueeze(-2)).sum(-2).mean(-1), reduction
+    )
+
+
+@rewrites("ctc_loss")
+@in_fp32
+def ctc_loss(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int = 0,
+    reduction: int = _MEAN,
+    zero_infinity: bool = False,
+) -> Tensor:
+    if log_probs.dim() == 2:
+        log_probs, targets = log_probs.unsqueeze(1), targets.reshape(1, targets.numel())
+    frames, lengths = (torch.as_tensor(each).reshape(-1) for each in (input_lengths, target_lengths))
+    # No more labels than frames can be aligned.
+    steps = torch.arange(max(min(len(log_probs), targets.shape[-1]), 1))
+    is_label = steps < lengths.unsqueeze(1)
+    if not targets.numel():
+        targets = torch.zeros(is_label.shape)
+    elif targets.dim() == 1:  # all rows, end to end
+        targets = targets[((lengths.cumsum(0) - lengths).unsqueeze(1) + steps) * is_label]
+    labels = targets[:, : len(steps)].int().masked_fill(~is_label, blank)
+    # PopLibs gives a large number, not infinity, if the labels and the blanks between repeats do not fit.
+    is_hopeless = lengths + ((labels[:, 1:] == labels[:, :-1]) & is_label[:, 1:]).sum(1) > frames
+    losses = torch._ctc_loss(
+        log_probs, labels, frames, lengths.masked_fill(is_hopeless, 0), blank, zero_infinity
+    )[0]
+    losses = losses.masked_fill(is_hopeless, 0 if zero_infinity else math.inf)
+    return _reduce(losses / lengths.clamp(min=1) if reduction == _MEAN else losses, reduction)
+
+
+@rewrites("_ctc_loss")
+def ctc_of_rows(
+    log_probs: Tensor, labels: Tensor, frames: Any, lengths: Any, blank: int = 0, zero_infinity: bool = False
+) -> Any:
+    if labels.dim() != 2:
+        return NotImplemented
+    integers = [torch.as_tensor(each).int() for each in (labels, frames, lengths)]
+    attrs = {"blank": blank, "reduction": "None", "zeroInfinity": int(zero_infinity)}
+    return OnnxOp(f"{GRAPHCORE_DOMAIN}::Ctc", [log_probs, *integers], attrs, outputs=2)
 
 
 REWRITES.update(

@@ -40,10 +40,20 @@ def by_position(function: Callable[..., Any]) -> Callable[..., Any]:
     return rewrite
 
 
+def _call_method(name: str, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return getattr(input, name)(*args, **kwargs)
+
+
 _REARRANGEMENTS = (
-    "diag diagonal diag_embed diagflat block_diag rot90 select_scatter slice_scatter diagonal_scatter"
+    "diag diagonal diag_embed diagflat block_diag rot90 select_scatter slice_scatter diagonal_scatter "
+    "combinations"
 )
 REWRITES.update({name: by_position(getattr(torch, name)) for name in _REARRANGEMENTS.split()})
+_VIEWS = (
+    "as_strided diagonal expand narrow permute select split split_with_sizes squeeze t transpose unbind unfold "
+    "unsqueeze view"
+)
+REWRITES.update({f"{name}_copy": partial(_call_method, name) for name in _VIEWS.split()})
 
 
 def _listed(values: Sequence[Any], named: dict[str, Any]) -> list[int]:
@@ -219,24 +229,32 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
         -1 if axis == dim % input.dim() else max(pair)
         for axis, pair in enumerate(zip(input.shape, indices.shape))
     ]
+    indices = torch.where(indices < 0, indices + input.shape[dim], indices)
     return input.expand(sizes).gather(dim, indices.expand(sizes))
 
 
 @rewrites("masked_scatter")
 def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     input, mask = torch.broadcast_tensors(input, mask.bool())
+    if not source.numel():
+        return input
     steps = (mask.reshape(-1).cumsum(0) - 1).clamp(min=0)
     return torch.where(mask, source.reshape(-1).index_select(0, steps).reshape(mask.shape), input)
 
 
 def _spread(index: Tensor, dim: int, source: Tensor) -> Tensor:
     """An index of rows as an index of elements."""
-    return index.long().reshape(along(source, dim)).expand(source.shape)
+    return index.long().reshape(len(index), *along(source, dim)[1:]).expand(source.shape)
 
 
 @rewrites("index_add")
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float = 1) -> Tensor:
     return input.scatter_add(dim, _spread(index, dim, source), source if alpha == 1 else source * alpha)
+
+
+@rewrites("put")
+def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    return input.reshape(-1).index_put((index.flatten(),), source.flatten(), accumulate)
 
 
 @rewrites("index_fill")
@@ -249,7 +267,9 @@ def index_fill(input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
 @rewrites("scatter")
 def scatter(
     input: Tensor, dim: int, index: Tensor, src: Any = None, value: Any = None, reduce: str = "none"
-) -> OnnxOp:
+) -> Tensor | OnnxOp:
+    if not index.numel():
+        return input
     updates = torch.as_tensor(value if src is None else src, dtype=input.dtype)
     updates = updates[tuple(map(slice, index.shape))] if updates.dim() else updates.expand(index.shape)
     reduction = {"multiply": "mul"}.get(reduce, reduce)
@@ -292,6 +312,7 @@ def _at_least(rank: int, tensor: Tensor) -> Tensor:
 REWRITES.update(
     T=lambda input: input.permute(list(reversed(range(input.dim())))),
     mT=lambda input: input.transpose(-2, -1),
+    alias_copy=lambda input: input,
     fliplr=lambda input: input.flip(1),
     flipud=lambda input: input.flip(0),
     hstack=lambda tensors: torch.cat([_at_least(1, x) for x in tensors], int(tensors[0].dim() > 1)),

@@ -1,4 +1,4 @@
-"""torch's type promotion as explicit casts. ONNX has none."""
+"""torch's promotion of types and of ranks, as explicit casts and reshapes. ONNX has neither."""
 
 from __future__ import annotations
 
@@ -29,6 +29,20 @@ _FLOAT = _names(
 _LISTS = _names("cat stack")
 _BOOL = _names("any all logical_and logical_or logical_xor logical_not")
 _COUNTS = _names("sum cumsum prod cumprod")
+_ALONG_AN_AXIS = _names(
+    "gather scatter scatter_add scatter_reduce index_add index_copy index_fill index_reduce topk softmax log_softmax"
+)
+
+
+def scalars_as_vectors(
+    name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """The arguments with an axis for each 0-d tensor, if the function works along one and there are any."""
+    if name not in _ALONG_AN_AXIS:
+        return None
+    tensors = list(tensors_in((args, kwargs)))[: 2 if name == "index_fill" else None]  # not its value
+    scalars = {id(tensor) for tensor in tensors if not tensor.dim()}
+    return map_tensors(lambda x: x.reshape(1) if id(x) in scalars else x, (args, kwargs)) if scalars else None
 
 
 def promoted(

@@ -1,4 +1,4 @@
-"""Rewrites of reductions, norms, scans, sorting and products of matrices."""
+"""Rewrites of reductions, norms, scans and products of matrices."""
 
 from __future__ import annotations
 
@@ -65,7 +65,10 @@ def vector_norm(
         )
     if ord in (0, 1):
         return _sum(x.abs() if ord else (x != 0).to(x.dtype), dim, keepdim)
-    return _root(_sum(x.abs() ** ord, dim, keepdim), ord)
+    # A zero has no gradient, and makes a norm of negative order zero.
+    is_zero = x == 0
+    root = _root(_sum((x.abs().masked_fill(is_zero, 1) ** ord).masked_fill(is_zero, 0), dim, keepdim), ord)
+    return root if ord > 0 else root.masked_fill(_sum(is_zero, dim, keepdim) > 0, 0)
 
 
 @rewrites("norm")
@@ -101,6 +104,24 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2, compute_mode: Any = None) -> Ten
         return vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
     squares = (x1 * x1).sum(-1).unsqueeze(-1) + (x2 * x2).sum(-1).unsqueeze(-2)
     return _root((squares - 2 * x1 @ x2.transpose(-2, -1)).clamp(min=0), 2)
+
+
+@rewrites("pdist")
+def pdist(input: Tensor, p: float = 2) -> Tensor:
+    first, second = torch.triu_indices(len(input), len(input), 1)
+    return vector_norm(input[first] - input[second], p, -1)
+
+
+@rewrites("renorm")
+def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
+    norms = vector_norm(input, p, [axis for axis in range(input.dim()) if axis != dim % input.dim()], True)
+    is_kept = norms <= maxnorm
+    return input * (maxnorm / (norms.masked_fill(is_kept, 1) + 1e-7)).masked_fill(is_kept, 1)
+
+
+@rewrites("nansum")
+def nansum(input: Tensor, dim: Any = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Tensor:
+    return _sum(input.masked_fill(input.isnan(), 0).to(dtype or input.dtype), dim, keepdim)
 
 
 @rewrites("diff")
@@ -139,51 +160,6 @@ def _extreme(find: Callable[..., Tensor], input: Tensor, dim: Any, keepdim: bool
     index = find(input, dim, True)
     steps = torch.arange(input.shape[dim]).reshape(along(input, dim))
     return input.masked_fill(steps != index, 0).sum(dim), index
-
-
-@rewrites("sort")
-def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Any:
-    """ONNX's TopK is stable."""
-    if not input.dim():
-        return [input, torch.tensor(0)]
-    keys = input.long() if input.dtype == torch.bool else input
-    return keys.topk(input.shape[dim], dim, largest=descending)
-
-
-@rewrites("kthvalue")
-def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
-    picked = [x.narrow(dim, k - 1, 1) if x.dim() else x for x in sort(input, dim)]
-    return [x if keepdim else x.squeeze(dim) for x in picked]
-
-
-@rewrites("median")
-def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
-    if dim is None or not input.dim():
-        middle = kthvalue(input.reshape(-1), (input.numel() + 1) // 2)
-        return middle[0] if dim is None else middle
-    return kthvalue(input, (input.shape[dim] + 1) // 2, dim, keepdim)
-
-
-@rewrites("searchsorted")
-def searchsorted(
-    sorted_sequence: Tensor,
-    input: Any,
-    out_int32: bool = False,
-    right: bool = False,
-    side: str | None = None,
-    **_: Any,
-) -> Tensor:
-    # Counting needs no order, so `sorter` makes no difference.
-    bounds = sorted_sequence.unsqueeze(-2) if sorted_sequence.dim() > 1 else sorted_sequence
-    values = torch.as_tensor(input).unsqueeze(-1)
-    passed = bounds <= values if right or side == "right" else bounds < values
-    return passed.sum(-1, dtype=torch.int32 if out_int32 else torch.int64)
-
-
-@rewrites("isin")
-def isin(elements: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False) -> Tensor:
-    found = (torch.as_tensor(elements).unsqueeze(-1) == torch.as_tensor(test_elements).reshape(-1)).any(-1)
-    return ~found if invert else found
 
 
 @rewrites("one_hot")
@@ -231,48 +207,42 @@ def _scaled_sum(input: Tensor, product: Tensor, beta: float = 1, alpha: float = 
     return product * alpha + input * beta if beta else product * alpha
 
 
+def _blas_sum(input: Tensor, product: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    """BLAS skips a product that is scaled by zero, and so any NaN in it."""
+    return _scaled_sum(input, product if alpha else torch.zeros_like(product), beta, alpha)
+
+
 REWRITES.update(
     var=lambda *args, **kwargs: _variance(*args, **kwargs)[0],
     std=lambda *args, **kwargs: _deviation(*args, **kwargs)[0],
     max=partial(_extreme, torch.argmax),
     min=partial(_extreme, torch.argmin),
-    msort=lambda input: sort(input, 0)[0],
     var_mean=_variance,
     std_mean=_deviation,
     dist=lambda input, other, p=2: vector_norm(input - other, p),
     count_nonzero=lambda input, dim=None: _sum((input != 0).long(), dim),
-    nansum=lambda input, dim=None, keepdim=False: _sum(input.masked_fill(input.isnan(), 0), dim, keepdim),
-    nanmean=lambda input, dim=None, keepdim=False: (
-        input.nansum(dim, keepdim) / _sum((~input.isnan()).long(), dim, keepdim)
+    nanmean=lambda input, dim=None, keepdim=False, dtype=None: (
+        nansum(input, dim, keepdim, dtype) / _sum((~input.isnan()).long(), dim, keepdim)
     ),
     aminmax=lambda input, dim=None, keepdim=False: [
         extreme(input, _axes(input, dim), keepdim) for extreme in (Tensor.amin, Tensor.amax)
     ],
     matmul=lambda input, other: OnnxOp("MatMul", [input, other]),
     __rmatmul__=lambda input, other: OnnxOp("MatMul", [other, input]),
-    logdet=lambda input: input.det().log(),
     trace=lambda input: input.diagonal().sum(),
     cumprod=lambda input, dim, dtype=None: _scan(torch.mul, input.to(dtype or input.dtype), dim),
     logcumsumexp=lambda input, dim: _scan(torch.logaddexp, input, dim),
     cummax=lambda input, dim: _running_best(input, dim, torch.ge),
     cummin=lambda input, dim: _running_best(input, dim, torch.le),
-    argsort=lambda *args, **kwargs: sort(*args, **kwargs)[1],
-    bucketize=lambda input, boundaries, **options: searchsorted(boundaries, input, **options),
     linalg_vecdot=lambda x, y, dim=-1: (x * y).sum(dim),
-    addmv=lambda input, mat, vec, **scales: _scaled_sum(input, mat @ vec, **scales),
+    addmm=lambda input, mat1, mat2, beta=1, alpha=1: (
+        NotImplemented if alpha and beta and mat1.numel() else _blas_sum(input, mat1 @ mat2, beta, alpha)
+    ),
+    addmv=lambda input, mat, vec, **scales: _blas_sum(input, mat @ vec, **scales),
     addr=lambda input, vec1, vec2, **scales: _scaled_sum(input, vec1.unsqueeze(1) * vec2, **scales),
     baddbmm=lambda input, batch1, batch2, **scales: _scaled_sum(input, batch1 @ batch2, **scales),
-    addbmm=lambda input, batch1, batch2, **scales: _scaled_sum(input, (batch1 @ batch2).sum(0), **scales),
+    addbmm=lambda input, batch1, batch2, **scales: _blas_sum(input, (batch1 @ batch2).sum(0), **scales),
 )
-
-
-@rewrites("histc")
-def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
-    if min == max:
-        raise Refusal("histc() takes its range from the values in its input.", "Pass min and max.")
-    values = input.reshape(-1, 1)
-    found = ((values - min) * bins / (max - min)).floor().masked_fill(values == max, bins - 1)
-    return (found == torch.arange(bins)).sum(0)
 
 
 @rewrites("_grouped_mm")

@@ -13,6 +13,7 @@ from torch import Tensor
 Rewrite = TypeVar("Rewrite", bound="Callable[..., Any]")
 
 REWRITES: dict[str, Callable[..., Any]] = {}
+IN_FP32: set[Callable[..., Any]] = set()
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 
@@ -46,6 +47,12 @@ def rewrites(*names: str) -> Callable[[Rewrite], Rewrite]:
     return register
 
 
+def in_fp32(function: Rewrite) -> Rewrite:
+    """Marks a rewrite whose steps would overflow or cancel in fp16, so that they stay fp32 in any model."""
+    IN_FP32.add(function)
+    return function
+
+
 def per_axis(sizes: int | Sequence[int], rank: int) -> list[int]:
     """A size for each spatial axis, from torch's one-or-many form."""
     listed = [int(size) for size in sizes] if isinstance(sizes, Sequence) else [int(sizes)]
@@ -57,7 +64,7 @@ def along(input: Tensor, dim: int) -> list[int]:
     return [-1, *[1] * (input.dim() - 1 - dim % input.dim())]
 
 
-def find_rewrite(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[], Any] | None:
+def find_rewrite(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> partial[Any] | None:
     """The rewrite of a call, given its arguments, if there is one that takes them."""
     if name not in REWRITES:
         return None

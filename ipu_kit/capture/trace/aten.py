@@ -63,7 +63,8 @@ def _narrow(x: Any, dim: int, start: int, stop: int, step: int = 1) -> OnnxOp:
 
 @aten("alias", "clone", "lift_fresh", "_to_copy", "_conj_physical", "_conj")
 def _copy(out: Tensor, x: Tensor, **_: Any) -> Any:
-    return cast(x, out.dtype)
+    is_rounded = out.dtype == torch.bfloat16 and x.dtype != out.dtype
+    return NotImplemented if is_rounded else cast(x, out.dtype)
 
 
 @aten("detach")
@@ -301,11 +302,13 @@ ATEN.update(
 
 
 @aten("addmm")
-def _addmm(out: Tensor, bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> OnnxOp:
+def _addmm(out: Tensor, bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Any:
+    if not (alpha and beta and a.numel()):
+        return NotImplemented
     return op("Gemm", a, b, bias, alpha=float(alpha), beta=float(beta))
 
 
-@aten("grid_sampler_2d")
+@aten("grid_sampler_2d", "grid_sampler_3d")
 def _grid_sample(out: Tensor, x: Tensor, grid: Tensor, mode: int, padding: int, aligned: bool) -> OnnxOp:
     modes, paddings = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
     return op(

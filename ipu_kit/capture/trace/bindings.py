@@ -65,7 +65,7 @@ class Bindings:
     def value(self, tensor: Tensor) -> Value:
         """Bring the tensor's binding up to date, and return it."""
         record, memory = self._record(tensor), self._flow.memory(tensor)
-        if not memory.varying:
+        if not memory.varying or not tensor.numel():
             return self._constant(tensor, record, memory.writes)
         if record.whole is not None and record.revision != self._record(record.whole).revision:
             self._read_again(tensor, record.whole, record)

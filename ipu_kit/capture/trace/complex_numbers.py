@@ -38,8 +38,13 @@ def _pairs(real: Tensor, imag: Tensor) -> Tensor:
 
 
 def is_complex_call(call: Call) -> bool:
-    makes_complex = call.name in _FROM_REALS or call.name.startswith(("fft_", "stft"))
-    return makes_complex or any(value.is_complex() for value in call.operands)
+    is_transform = call.name.startswith(("fft_", "stft")) and not call.name.endswith("shift")
+    dtypes = [getattr(value, "dtype", value) for value in (*call.operands, *call.args, *call.kwargs.values())]
+    return (
+        is_transform
+        or call.name in (*_FROM_REALS, "cfloat", "cdouble", "chalf")
+        or any(isinstance(dtype, torch.dtype) and dtype.is_complex for dtype in dtypes)
+    )
 
 
 def record_complex(recorder: Recorder, call: Call) -> Any:

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ipu_kit.capture.dataflow import Dataflow
 from ipu_kit.capture.findings import Findings
+from ipu_kit.capture.rewrites.ordering import nonzero_static
 from ipu_kit.capture.sites import model_frames
 from ipu_kit.capture.tensors import map_tensors, to_array
 from ipu_kit.capture.trace.bindings import Bindings
@@ -121,6 +122,9 @@ class Guards:
             else:
                 self._by_place[place] = Guard(problem, differences)
 
+    def decides_shape(self, call: Call) -> bool:
+        return call.name in _FIXED_SHAPE
+
     def with_fixed_shape(self, call: Call, result: Any) -> Any:
         """An ATen operator whose result's shape depends on values, spelt for the shape that it has now."""
         if call.name not in _FIXED_SHAPE:
@@ -151,17 +155,7 @@ def _comparison_after_item() -> tuple[Callable[..., Tensor], float] | None:
 
 
 def _nonzero(result: Tensor, input: Tensor) -> tuple[Tensor, Tensor]:
-    """Each chosen position goes to the place that its rank gives it, and all others to one spare place."""
-    chosen, count = input.detach().reshape(-1).bool(), len(result)
-    if not result.numel():
-        return chosen.sum(), torch.zeros_like(result)
-    places = torch.where(chosen, (chosen.cumsum(0) - 1).clamp(max=count), count)
-    flat = torch.zeros(count + 1, dtype=torch.int64).scatter(0, places, torch.arange(len(chosen)))[:count]
-    coordinates = []
-    for size in reversed(input.shape[1:]):
-        coordinates.append(flat % size)
-        flat = flat // size
-    return chosen.sum(), torch.stack([flat, *coordinates[::-1]], 1)
+    return (input.detach() != 0).sum(), nonzero_static(input, len(result), fill_value=0)
 
 
 def _masked_select(result: Tensor, input: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:

@@ -12,8 +12,16 @@ from torch import Tensor
 
 from ipu_kit.capture.dataflow import SCALAR_READS, SHAPE_ONLY, Dataflow, Events, Operator
 from ipu_kit.capture.findings import SHAPE_FIX, Findings, Refusal
-from ipu_kit.capture.rewrites import OnnxOp, Output, find_rewrite, promoted
-from ipu_kit.capture.tensors import tensors_in, watched
+from ipu_kit.capture.rewrites import (
+    IN_FP32,
+    OnnxOp,
+    Output,
+    find_rewrite,
+    promoted,
+    scalars_as_vectors,
+    way_round,
+)
+from ipu_kit.capture.tensors import patched, tensors_in, watched
 from ipu_kit.capture.trace import value_checks
 from ipu_kit.capture.trace.aten import ATEN, reshape
 from ipu_kit.capture.trace.bindings import Bindings
@@ -26,7 +34,6 @@ _RESHAPES = words(
     "view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze atleast_1d atleast_2d atleast_3d"
 )
 _EXPANSIONS = words("expand expand_as broadcast_to")
-_OPERATOR_FIX = "Express it with other operators, or move it out of the model."
 _VALUE_FIX = (
     "Keep the value in tensors, with torch.where or a mask in place of a branch, or compute it before the "
     "model and pass it in. Put a mere check under `if not torch.jit.is_tracing():`."
@@ -53,12 +60,17 @@ class Recorder:
         self.guards = Guards(self.bindings, flow, findings, intercepting, value_guards)
 
     def compute(self, call: Call) -> Any:
-        """A function of constants stays off the tape, and its result is a constant."""
+        """A function of constants stays off the tape, and its result is a constant. So is an empty tensor."""
         operands = call.operands[1:] if call.name in SHAPE_ONLY else call.operands
         if not self.flow.varies(operands):
             self.flow.events = Events()
             result = self.run_untraced(call)
             if not self.flow.events.random:
+                return result
+        elif not all(tensor.numel() for tensor in operands):
+            self.flow.events = Events()
+            result = self.run_untraced(call)
+            if _is_empty(result) and not self._dependence_on_values(call.name):
                 return result
         if (call.name in _RESHAPES or call.name in _EXPANSIONS) and _only_reshapes(call):
             return self._reshape(call)
@@ -68,8 +80,8 @@ class Recorder:
         except Refusal as refusal:
             self.findings.report(*refusal.args)
             return self._placeholder(self.run_untraced(call))
-        except _BAD_ARGUMENTS as error:
-            return self._give_up(call, error)
+        except _BAD_ARGUMENTS:  # If the arguments are at fault, running the call raises torch's own error.
+            replacement = NotImplemented
         return self.record(call) if replacement is NotImplemented else self.adopt(call, replacement)
 
     def run_untraced(self, call: Call) -> Any:
@@ -104,6 +116,8 @@ class Recorder:
                 self.read_value(call, caller)
                 continue
             results = list(tensors_in(operator.result))
+            if _is_empty(results) and not self.guards.decides_shape(call):
+                continue
             with torch.set_grad_enabled(operator.grad_enabled):
                 parts = self._translate(call, operator.result)
                 self._bind(results[: len(parts)], parts)
@@ -146,10 +160,15 @@ class Recorder:
             return call.with_arguments(*promoted(call.name, call.args, call.kwargs))
 
     def _rewrite(self, call: Call) -> Any:
+        with self.intercepting:
+            if vectors := scalars_as_vectors(call.name, call.args, call.kwargs):
+                return call.with_arguments(*vectors).run()
         rewrite = find_rewrite(call.name, call.args, call.kwargs)
         if rewrite is None:
             return NotImplemented
-        with self.intercepting:
+        types = self.tape.float_types
+        precision = "fp32" if rewrite.func in IN_FP32 else types.precision
+        with patched(types, precision=precision), self.intercepting:
             return rewrite()
 
     def _translate(self, call: Call, result: Any) -> list[Any]:
@@ -174,14 +193,15 @@ class Recorder:
     def _bind(self, results: list[Tensor], parts: list[Any]) -> None:
         emitted: dict[OnnxOp, list[Value]] = {}
         values = []
-        for real, part in zip(results, parts):
+        pairs = [(real, part) for real, part in zip(results, parts) if real.numel()]
+        for real, part in pairs:
             if isinstance(part, Tensor) and (part.dtype, part.shape) != (real.dtype, real.shape):
                 with self.intercepting:
                     part = part.to(real.dtype).reshape(real.shape)
             if isinstance(part, Tensor):
                 self.flow.memory(real).varying |= self.flow.varies(part)
             values.append(self._value(part, emitted))
-        for real, value in zip(results, values):
+        for (real, _), value in zip(pairs, values):
             self.tape.bind(real, value)
 
     def _value(self, part: Any, emitted: dict[OnnxOp, list[Value]]) -> Value:
@@ -198,21 +218,15 @@ class Recorder:
     def _refuse(self, results: list[Tensor], call: Call, caller: str) -> None:
         message = f"{caller} cannot be captured: PopART has no counterpart of aten::{call.name}."
         inputs = [self.tape.value(tensor) for tensor in call.operands]
-        self.tape.refuse(results, list(filter(None, inputs)), message, _OPERATOR_FIX)
+        self.tape.refuse(results, list(filter(None, inputs)), message, way_round(call.name))
 
     def _note_write(self, target: Tensor, call: Call, caller: str) -> None:
         """An operator's own write is followed to the views of its target, but not back from a view."""
         whole = self.bindings.whole(target if target._base is None else target._base)
         if whole is not target:
             message = f"{caller} cannot be captured: it writes to part of a tensor with aten::{call.name}_."
-            self.tape.refuse([whole], [], message, _OPERATOR_FIX)
+            self.tape.refuse([whole], [], message, way_round(call.name))
         self.bindings.note_write(whole)
-
-    def _give_up(self, call: Call, error: Exception) -> Any:
-        result = self.run_untraced(call)  # if the arguments are at fault, this raises torch's own error
-        message = f"{call.name}() cannot be captured with these arguments ({str(error).splitlines()[0]})."
-        self.findings.report(message, "Express it with other operators.", "operator")
-        return self._placeholder(result)
 
     def _placeholder(self, result: Any) -> Any:
         """Bind a refused call's result to constants, so that it is reported once and the search goes on."""
@@ -263,6 +277,10 @@ def _parts(replacement: Any) -> Iterator[Any]:
             yield from _parts(item)
     elif isinstance(replacement, (Tensor, OnnxOp, Output)):
         yield replacement
+
+
+def _is_empty(result: Any) -> bool:
+    return not any(tensor.numel() for tensor in tensors_in(result))
 
 
 def _only_reshapes(call: Call) -> bool:

@@ -5,6 +5,7 @@ A graph has no operator that changes its input.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from ipu_kit.capture.trace.recorder import Recorder
 
 # These change a tensor's shape or autograd state, and leave its memory alone.
 _METADATA_WRITES = words("squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ detach_")
+_IN_THE_TYPE_OF_OUT = words("sum nansum prod cumsum cumprod")  # They cast their terms, not their result.
 
 _OPERATORS = {
     "__iadd__": "add_",
@@ -64,11 +66,20 @@ _NEW_CONTENTS: dict[str, Callable[..., Tensor]] = {
     "normal_": lambda x, mean=0.0, std=1.0, *, generator=None: torch.randn(x.shape) * std + mean,
     "bernoulli_": _bernoulli,
     "exponential_": _exponential,
+    "log_normal_": lambda x, mean=1.0, std=2.0, *, generator=None: (torch.randn(x.shape) * std + mean).exp(),
+    "geometric_": lambda x, p, *, generator=None: _exponential(x, -math.log1p(-p)).ceil(),
+    "cauchy_": lambda x, median=0.0, sigma=1.0, *, generator=None: (
+        _uniform(x, -math.pi / 2, math.pi / 2).tan() * sigma + median
+    ),
 }
 _RANDOM_WRITES = words(
     "uniform_ normal_ bernoulli_ exponential_ random_ geometric_ cauchy_ log_normal_ dropout_ "
     "feature_dropout_ alpha_dropout_ feature_alpha_dropout_"
 )
+_WRITE_FIXES = {
+    **dict.fromkeys(("resize_", "resize_as_"), "Use reshape, a slice or pad."),
+    "embedding_renorm_": "Leave max_norm out, and call renorm on the rows that the embedding returns.",
+}
 
 
 def writes_first_argument(name: str) -> bool:
@@ -79,6 +90,8 @@ def _out_of_place(name: str) -> Callable[..., Tensor] | None:
     name = _OPERATORS.get(name, name)
     if name in _NEW_CONTENTS:
         return _NEW_CONTENTS[name]
+    if name.startswith("resize"):  # Their namesakes cannot change the number of elements.
+        return None
     owners = (Tensor, torch, torch._C._nn)
     return next((getattr(owner, name[:-1]) for owner in owners if hasattr(owner, name[:-1])), None)
 
@@ -103,7 +116,7 @@ class Writes:
             return call.run()
         function = _out_of_place(call.name)
         if function is None or not isinstance(target, Tensor):
-            fix = "Use operators that return a new tensor."
+            fix = _WRITE_FIXES.get(call.name, "Use operators that return a new tensor.")
             self._findings.report(f"{call.name}() cannot be captured.", fix, "operator")
             return call.run()
         with self._intercepting:
@@ -119,6 +132,8 @@ class Writes:
     def to_out(self, call: Call) -> Any:
         options = dict(call.kwargs)
         out = options.pop("out")
+        if call.name in _IN_THE_TYPE_OF_OUT:
+            options.setdefault("dtype", out.dtype)
         with self._intercepting:
             result = call.func(*call.args, **options)
         for target, new in zip(tensors_in(out), tensors_in(result)):

@@ -109,9 +109,19 @@ def _meets_pole(survey: Survey, name: str, fill: float) -> bool:
             # A row that is all masked is of use only if the result is finite, as its norm is.
             if _is_pole(survey, node, name, value) and (not reduced or node.op in ("Pow", "Sqrt")):
                 return True
+            if reduced and value == 0 and node.op == "Div" and _is_count(survey, node.inputs[1]):
+                return True  # The mean of a row that is all masked.
             now_reduced = reduced or node.op in ops.REDUCTIONS
             pending += [(node.outputs[0], each, now_reduced) for each in _result(survey, node, name, value)]
     return False
+
+
+def _is_count(survey: Survey, name: str) -> bool:
+    """Whether it is a sum without a gradient, that nothing keeps from being zero."""
+    node = survey.producers.get(name)
+    if node is None or name in survey.with_gradient:
+        return False
+    return _is_count(survey, node.inputs[0]) if node.op in _MOVES else node.op == "ReduceSum"
 
 
 def _is_pole(survey: Survey, node: Node, name: str, value: float) -> bool:

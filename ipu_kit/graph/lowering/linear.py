@@ -126,8 +126,8 @@ def determinant(site: Site, x: Value) -> Value:
     size = x.shape[-1]
     if size > _LARGEST_DETERMINANT:
         raise Unsupported(f"Its matrices have {size} rows; at most {_LARGEST_DETERMINANT} are supported.")
-    if size == 1:
-        return x.reshape(x.shape[:-2])
+    if size <= 1:
+        return x.reshape(x.shape[:-2]) if size else x.full(x.shape[:-2], 1)
     # Laplace's expansion along the first row, with all its minors in one batch.
     others = [[column for column in range(size) if column != skipped] for skipped in range(size)]
     minors = determinant(site, x.slice(-2, 1, size).take(-1, others).move_axis(-2, -3))

@@ -46,7 +46,11 @@ def shared_among(ties: Value, x: Value) -> Value:
 def _log_sum_exp(x: Value, axes: Sequence[int], keepdims: int) -> Value:
     # The shift keeps the exponentials in range. It cancels, so it needs no gradient.
     peak = _finite(x.detach().reduce("Max", axes, keepdims=1))
-    logs = (x - peak).op("Exp").reduce("Sum", axes, keepdims).op("Log")
+    total = (x - peak).op("Exp").reduce("Sum", axes, keepdims)
+    if x.emitter.graph.training:  # A row that is all masked would send NaN back through its mask.
+        logs = total.equals(0).where(-np.inf, total.equals(0).where(1, total).op("Log"))
+    else:
+        logs = total.op("Log")
     return logs + peak.reshape(logs.shape)
 
 
