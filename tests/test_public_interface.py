@@ -50,6 +50,8 @@ SIGNATURES = {
     "Plan.to_dict": "self",
     "Session.save": "self directory extra",
     "Session.load": "self directory weights_only",
+    "Session.device_state_dict": "self",
+    "Session.load_device_state_dict": "self state",
     "Session.load_state_dict": "self state",
     "Session.optimizer_state_dict": "self format names transpose",
     "Session.load_optimizer_state_dict": "self state format names transpose",
@@ -109,6 +111,8 @@ def test_a_strategy_loads_neither_torch_nor_onnx():
     [
         "ipu_kit.capture.bundle:Bundle",
         "ipu_kit.cli:main",
+        "ipu_kit.hf:Trainer",
+        "ipu_kit.lightning:Strategy",
         "ipu_kit.emulator:InferenceSession",
         *(f"ipu_kit.generation:{name}" for name in ("GenerateOutput", "Request", "Tokenizer")),
         *(f"ipu_kit.job:{name}" for name in ("Job", "Stopped", "infer", "load_job", "train")),
