@@ -64,7 +64,8 @@ class Taps:
         return outputs
 
     def _final_loss(self) -> Tensor:
-        upstream, waiting = set(), [node for node, _ in self._marks]
+        upstream: set[Any] = set()
+        waiting = [node for node, _ in self._marks]
         while waiting:
             sources = {source for source, _ in waiting.pop().next_functions if source} - upstream
             upstream |= sources
