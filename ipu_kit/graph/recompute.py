@@ -78,7 +78,8 @@ def stages_that_wait_for_last(graph: Graph, *, scales_loss: bool) -> set[int]:
     """
     positions, consumers, sparse = stage_positions(graph), graph.consumers(), sparse_readers(graph)
     ipus = stage_ipus(graph)
-    last, waiting, training = len(ipus) - 1, set(), set()
+    last, waiting = len(ipus) - 1, set()
+    training: set[int] = set()
     for name in (name for name, weight in graph.weights.items() if weight.trainable):
         training.update(positions[node] for node in consumers[name] if node.placement.ipu == ipus[last])
         stages = {positions[node] for node in consumers[name] if node not in sparse}

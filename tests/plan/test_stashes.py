@@ -18,11 +18,17 @@ RETURN["scopes"] = {"body": {"ipu": 1}, "head": {"ipu": 0}}
 TABLE_BYTES = 64 * 8 * 4
 
 
-@pytest.mark.parametrize(("name", "mode"), [(name, mode) for name in RECORDED for mode in RECORDED[name]])
+@pytest.mark.parametrize(
+    ("name", "mode"), [(name, mode) for name in RECORDED["5"] for mode in RECORDED["5"][name]]
+)
 def test_the_plan_has_the_compilers_stashes(name, mode):
+    # Each major version of transformers builds its masks in its own way.
+    recorded = RECORDED["4" if pytest.importorskip("transformers").__version__.startswith("4.") else "5"]
+    if mode not in recorded.get(name, ()):
+        pytest.skip("not recorded for this version of transformers")
     strategy, arguments = stash_case(name, mode)
     planned = {str(ipu.ipu): ipu.stashes for ipu in strategy.plan(**arguments).ipus if ipu.stashes}
-    assert planned == pytest.approx(RECORDED[name][mode], rel=0.15)
+    assert planned == pytest.approx(recorded[name][mode], rel=0.15)
 
 
 def tied():
