@@ -54,7 +54,7 @@ class Trainer(transformers.Trainer):
         self.strategy, self._max_length = strategy or IpuStrategy(), max_length
         self._turns = Turns()
         self._waiting: list[Batch] = []
-        self._grad_norm = torch.tensor(0.0)
+        self._grad_norm: Tensor | None = None
         self._train_padding: Padding | None = None
         self._eval_paddings: dict[Any, Padding] = {}
         self._eval_shapes: Shapes = {}

@@ -106,7 +106,8 @@ class Script:
 
     def replay(self, results: Tensors, rows: int) -> Any:
         """Make the calls with one batch's `results`, and return what the step does."""
-        values, known = filled(self._values, results), {}
+        values = filled(self._values, results)
+        known: dict[int, Any] = {}
         for index, call in enumerate(self._calls):
             args, kwargs = _resolved(values[f"call{index}"], known)
             if call.function in (self._module.log, self._module.log_dict):

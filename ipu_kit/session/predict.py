@@ -111,7 +111,8 @@ def _ignored_labels(
     batching: Batching, arrays: Arrays, means: Sequence[Mean | None]
 ) -> dict[str, int] | None:
     """For each input, the value that keeps a row out of every mean. None if there is no such value."""
-    graph, found = batching.lowered, {}
+    graph = batching.lowered
+    found: dict[str, int] = {}
     for mean in means:
         if mean is None or mean.ignored is None or len(mean.inputs) != 1:
             return None

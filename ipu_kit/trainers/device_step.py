@@ -235,7 +235,9 @@ class DeviceStep:
 def _forward_replaced(module: torch.nn.Module, forward: Callable[..., Any] | None) -> Iterator[None]:
     """A wrapper module would put its own name before every scope and weight. None brings the module's own back."""
     attributes = vars(module)
-    saved = {name: attributes.pop(name) for name in ("forward", "_own_forward") if name in attributes}
+    saved: dict[str, Any] = {
+        name: attributes.pop(name) for name in ("forward", "_own_forward") if name in attributes
+    }
     own = saved.get("_own_forward", saved.get("forward"))
     attributes.update(
         {"forward": forward, "_own_forward": own} if forward else {"forward": own} if own else {}
