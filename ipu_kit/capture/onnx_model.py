@@ -228,7 +228,7 @@ def _inputs_at(node: Node, positions: Sequence[int]) -> set[str]:
 _OUTLINE = "__outline"
 _PLACEMENT = {"__ipu_number": "ipu", "__pipeline_stage": "stage"}
 # torch's dynamo exporter lists here the enclosing modules' paths, and then the node's own name.
-_DYNAMO_SCOPES = "pkg.torch.onnx.name_scopes"
+_DYNAMO_SCOPES = ".name_scopes"  # the end of the metadata key
 
 
 class NodeScopes:
@@ -277,7 +277,7 @@ def _outline(attrs: Mapping[str, Any], *, ours: bool) -> list[tuple[str, str]]:
 
 def _path(node: NodeProto) -> tuple[str, ...]:
     for entry in node.metadata_props:
-        if entry.key == _DYNAMO_SCOPES and len(names := re.findall(r"'([^']*)'", entry.value)) > 1:
+        if entry.key.endswith(_DYNAMO_SCOPES) and len(names := re.findall(r"'([^']*)'", entry.value)) > 1:
             return _components(names[-2])
     return _components(node.name.rpartition("/")[0])
 
