@@ -34,7 +34,7 @@ REFUSALS = {
     "shallow pipeline": "must be at least",
     "copied axis": "needs the value of its axis",
     "cycle": "has a cycle",
-    "tied lookups": "TiedGatherAccumulate finds",
+    "tied lookups": "TiedGatherAccumulate",
     "half operand": "must be float32",
     "missing gradient": "gradient",
 }

@@ -65,6 +65,8 @@ def forward_operators(graph: Graph, stages: Mapping[Node, int], ipus: Mapping[No
             sources[node.outputs[0]] = undone or inputs[0]
             continue
         mark = RecomputeType(node.attributes.get(RECOMPUTE_ATTRIBUTE, 0))
+        if graph.loss in node.writes:  # PopART counts it to the backward pass, which is never recomputed.
+            mark = RecomputeType.Checkpoint
         operator = Operator(
             node.op, inputs, list(node.outputs), stages[node], ipus[node], mark=mark, node=node
         )

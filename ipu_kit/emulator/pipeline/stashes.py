@@ -67,9 +67,9 @@ class _Stashing:
         return self.whole_stages and not only_passes and any(map(self._is_before_loss, readers))
 
     def _is_before_loss(self, operator: Operator) -> bool:
-        return (
-            operator.stage < self.last if operator.kind is Kind.COPY else operator.kind is not Kind.BACKWARD
-        )
+        if operator.kind is Kind.COPY:
+            return operator.stage < self.last
+        return operator.kind is not Kind.BACKWARD and self.graph.loss not in operator.writes
 
     @staticmethod
     def _is_recomputed(operator: Operator | None) -> bool:

@@ -6,7 +6,7 @@ from typing import Mapping, NamedTuple
 
 from ipu_kit.emulator.engine import Graph, Node
 from ipu_kit.emulator.enums import WeightDecayMode
-from ipu_kit.emulator.exceptions import NotEmulatedError, popart_internal_exception
+from ipu_kit.emulator.exceptions import NotEmulatedError, popart_exception, popart_internal_exception
 from ipu_kit.emulator.optimizers import Optimizer
 from ipu_kit.emulator.pipeline.operators import disabled_for
 from ipu_kit.emulator.session.serialization import Slices
@@ -19,10 +19,16 @@ class Lookup(NamedTuple):
 
 def tied_lookups(graph: Graph) -> dict[Node, Lookup]:
     """The Gathers that add their gradient straight to the accumulator."""
+    roots = {
+        name: name for name in graph.trained
+    }  # PopART looks for a table through any operator with one input
+    for node in graph.nodes:
+        if len(node.reads) == 1 and node.reads[0] in roots:
+            roots.update(dict.fromkeys(node.writes, roots[node.reads[0]]))
     transposed = {
-        node.outputs[0]: node.inputs[0]
+        node.outputs[0]: roots[node.inputs[0]]
         for node in graph.nodes
-        if node.op == "Transpose" and node.inputs[0] in graph.trained
+        if node.op == "Transpose" and node.inputs[0] in roots
     }
     pieces: dict[str, int] = {}
     for node in graph.nodes:
@@ -31,9 +37,8 @@ def tied_lookups(graph: Graph) -> dict[Node, Lookup]:
             factor = 1 if mode == "none" else node.attributes.get("__serialize_matmul_factor", 1)
             if factor == 1 or mode == "output_channels":
                 pieces.setdefault(transposed[node.inputs[1]], factor)
-    casts = {node.outputs[0]: node.inputs[0] for node in graph.nodes if node.op == "Cast"}
     tables = {
-        node: casts.get(node.inputs[0], node.inputs[0])
+        node: roots.get(node.inputs[0], "")
         for node in graph.nodes
         if node.op == "Gather"
         and not node.attributes.get("axis", 0)
@@ -62,3 +67,7 @@ def check_tied_lookups(graph: Graph, sliced: Mapping[str, Slices], optimizer: Op
                 f"TiedGatherAccumulate finds {accumulators} accumulators for the {gathers} lookups in '{table}'. "
                 "It needs one lookup, and SGD without nesterov or Adam with decoupled weight decay."
             )
+    if len(lookups) > 1:
+        raise popart_exception(
+            "TiedGatherAccumulate takes one table only, as it gives each result the same name."
+        )
