@@ -10,7 +10,7 @@ from ipu_kit.graph.ir import Graph
 from ipu_kit.graph.legalize import legalize
 from ipu_kit.graph.memory_proportion import set_memory_proportions
 from ipu_kit.graph.placement import assign_ipus
-from ipu_kit.graph.precision import LARGEST_HALF, read_own_precision, set_precision
+from ipu_kit.graph.precision import LARGEST_HALF, read_own_precision, set_precision, with_fp32_objective
 from ipu_kit.graph.recompute import (
     automatic_mode,
     mark_recomputation,
@@ -27,6 +27,7 @@ from ipu_kit.parallel.partition import partition
 from ipu_kit.parallel.serialize import serialize_ops
 from ipu_kit.prepare.tied_gradients import accumulate_tied_tables, uses_tied_patterns
 from ipu_kit.quant.graph_pass import compile_in_quantized, quantize_weights
+from ipu_kit.strategy.session_options import requested_values
 
 if TYPE_CHECKING:
     from ipu_kit.strategy import IpuStrategy
@@ -75,6 +76,8 @@ def transform(
         graph = quantize_weights(graph, recompute=strategy.auto_recomputation is None)
     graph = number_stages(graph, pipelined=pipelined)
     if typed:
+        if graph.training:
+            graph = with_fp32_objective(graph, has_fp32_scale=_has_fp32_scale(strategy))
         graph = set_precision(keep_totals_in_fp32(graph), default_precision(strategy, graph))
         graph = settle_updates(legalize(graph), pipelined=pipelined)
         graph = guard_gradients(graph) if graph.training else graph
@@ -87,6 +90,12 @@ def annotate(strategy: IpuStrategy, graph: Graph) -> Graph:
         graph, strategy.scopes, strategy.auto_recomputation, pipelined=strategy.enable_pipelining
     )
     return set_memory_proportions(graph, strategy.available_memory_proportion)
+
+
+def _has_fp32_scale(strategy: IpuStrategy) -> bool:
+    return strategy.loss_scaling == "auto" or bool(
+        requested_values(strategy).get("ensureFp32LossScaleTensor")
+    )
 
 
 def _needs_seed(strategy: IpuStrategy, graph: Graph) -> bool:

@@ -20,6 +20,7 @@ from support.popart_models import (
 )
 from support.random_builds import random_build
 from support.verdicts import emulated, recorded_cases
+from torch.nn import functional as F
 
 import ipu_kit as ik
 import ipu_kit.emulator as popart
@@ -36,6 +37,7 @@ REFUSALS = {
     "cycle": "has a cycle",
     "tied lookups": "TiedGatherAccumulate",
     "half operand": "must be float32",
+    "half loss": "float32 loss scale through|float16 sum of losses",
     "missing gradient": "gradient",
 }
 CASES = recorded_cases()
@@ -143,3 +145,23 @@ def test_two_weights_are_clipped_under_accumulation(optimizer):
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     reference.step()
     torch.testing.assert_close(dict(trained), dict(model.state_dict()))
+
+
+LOSSES = {
+    "weighted": lambda scores, y: 0.5 * F.cross_entropy(scores, y),
+    "clamped": lambda scores, y: F.cross_entropy(scores, y).clamp(max=3),
+    "three terms": lambda scores, y: F.cross_entropy(scores, y) + F.cross_entropy(-scores, y) + scores.mean(),
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
+@pytest.mark.parametrize("scaling", ["auto", 128])
+def test_arithmetic_after_a_cross_entropy_trains_in_fp16(loss, scaling):
+    torch.manual_seed(0)
+    model, x, y = torch.nn.Linear(3, 4), torch.randn(2, 3), torch.tensor([0, 3])
+    strategy = ik.IpuStrategy(device="emulator", enable_fp16=True, loss_scaling=scaling)
+    with strategy.build(model, (x, y), loss=loss, optimizer=ik.Optimizer("sgd", lr=1.0)) as session:
+        session.run(x, y)
+        trained = session.state_dict()["weight"].float()
+    loss(model(x), y).backward()
+    torch.testing.assert_close(trained, model.weight.detach() - model.weight.grad, atol=5e-3, rtol=0)

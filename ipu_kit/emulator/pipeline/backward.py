@@ -104,6 +104,10 @@ def _differentiated(graph: Graph, forward: Sequence[Operator]) -> set[str]:
     return needed
 
 
+def reads_forward_tensors(op: str) -> bool:
+    return _SAVED.get(op) != [""]
+
+
 def _saved(operator: Operator, index: int) -> Iterator[str]:
     if operator.op not in _SAVED:
         yield from operator.reads

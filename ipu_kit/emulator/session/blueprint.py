@@ -19,7 +19,7 @@ from ipu_kit.emulator.enums import (
 from ipu_kit.emulator.exceptions import NotEmulatedError, popart_exception
 from ipu_kit.emulator.optimizers import Optimizer
 from ipu_kit.emulator.patterns import Patterns, disabled_patterns, known_pattern
-from ipu_kit.emulator.session import loss_scaling, option_rules, pipelining, placement
+from ipu_kit.emulator.session import half_losses, loss_scaling, option_rules, pipelining, placement
 from ipu_kit.emulator.session.clipping import check_clipping
 from ipu_kit.emulator.session.layout import Layout
 from ipu_kit.emulator.session.probes import Probe, computed_for, find_probes
@@ -59,6 +59,9 @@ class Blueprint:
 
         scaling = options.automaticLossScalingSettings.enabled
         self.tracked = loss_scaling.tracked_tensors(self.graph, options, optimizer) if scaling else []
+        if self.graph.training and (scaling or options.ensureFp32LossScaleTensor):
+            half_losses.check_half_loss(self.graph)
+        half_losses.check_widened_sums(self.graph)
         variables = layout.weights(self.graph)
         self.updater = None if optimizer is None else self._make_updater(optimizer, variables)
         if optimizer is not None and self.updater is not None:
