@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -125,13 +124,7 @@ def _capture(
             f"A generator needs a transformers model that has `generate`, or a Bundle of one, and this is a "
             f"{type(model).__name__}. Load it with AutoModelForCausalLM or AutoModelForSeq2SeqLM."
         )
-    version = importlib.import_module("transformers").__version__
-    if int(version.partition(".")[0]) < 5:
-        raise ConfigError(
-            f"Capturing a generator needs transformers 5, and this is {version}. Export a bundle on a machine "
-            "that has it, and build from that here."
-        )
-    from ipu_kit.generation.hf_model import capture_token_model
+    from ipu_kit.generation.hf_model import capture_token_model  # A bundle needs no transformers.
 
     return capture_token_model(strategy, model, shapes.max_length, shapes.max_source_length, example)
 

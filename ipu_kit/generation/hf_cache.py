@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import cache_utils
 
+from ipu_kit.capture.tensors import patched
 from ipu_kit.errors import ModelError
-from ipu_kit.generation.token_model import KEYS_OR_VALUES, NEW, RECURRENT
+from ipu_kit.generation.token_model import KEYS_OR_VALUES, NEW, RECURRENT, key_and_value_names
 
 _RECURRENT_TABLES = ("conv_states", "recurrent_states")
 
@@ -45,7 +49,7 @@ def contents(cache: Any) -> dict[str, Tensor]:
     found = {}
     for index, layer in enumerate(_own(cache).layers):
         if getattr(layer, "keys", None) is not None and layer.keys.numel():
-            found.update(zip(_pair(index), (layer.keys, layer.values)))
+            found.update(zip(key_and_value_names(index), (layer.keys, layer.values)))
         found.update({name: table[key] for name, table, key in _recurrent(index, layer)})
     if not found:
         raise ModelError(
@@ -58,6 +62,7 @@ class GivenCache:
     """`cache` is laid out like `pattern`, and holds `tensors`."""
 
     def __init__(self, pattern: Any, tensors: Mapping[str, Tensor], position: Tensor) -> None:
+        self._position, self._has_keys = position, any(name.startswith(KEYS_OR_VALUES) for name in tensors)
         self._own = copy.copy(_own(pattern))
         self._own.layers = [
             _layer_like(layer, index, tensors, position) for index, layer in enumerate(self._own.layers)
@@ -67,6 +72,18 @@ class GivenCache:
         if isinstance(pattern, cache_utils.EncoderDecoderCache):
             self.cache = cache_utils.EncoderDecoderCache(self._own, cache_utils.DynamicCache())
 
+    def arguments(self, length: int) -> dict[str, Tensor]:
+        """What else the model is given, if it takes it."""
+        places = {"position_ids": self._position.reshape(1, 1), "cache_position": self._position.reshape(1)}
+        return (
+            {**places, "attention_mask": torch.ones(1, length, dtype=torch.long)}
+            if self._has_keys
+            else places
+        )
+
+    def installed(self) -> AbstractContextManager[Any]:
+        return patched(torch, arange=partial(_arange, torch.arange))
+
     def additions(self) -> dict[str, Tensor]:
         """Under the names of their ports, once the model has run."""
         found = {}
@@ -74,7 +91,7 @@ class GivenCache:
             if isinstance(layer, _GivenLayer):
                 if len(layer.added) != 2:
                     raise ModelError(f"Layer {index} does not add one key and one value for each token.")
-                found.update(zip(_pair(index), layer.added))
+                found.update(zip(key_and_value_names(index), layer.added))
             found.update({name: table[key] for name, table, key in _recurrent(index, layer)})
         return {NEW + name: tensor for name, tensor in found.items()}
 
@@ -88,10 +105,6 @@ def _own(cache: Any) -> Any:
     return cache
 
 
-def _pair(index: int) -> list[str]:
-    return [f"{KEYS_OR_VALUES}{index}_{kind}" for kind in ("keys", "values")]
-
-
 def _recurrent(index: int, layer: Any) -> Iterator[tuple[str, dict[int, Tensor], int]]:
     for kind in _RECURRENT_TABLES:
         table = getattr(layer, kind, None) or {}
@@ -101,7 +114,7 @@ def _recurrent(index: int, layer: Any) -> Iterator[tuple[str, dict[int, Tensor],
 
 
 def _layer_like(layer: Any, index: int, tensors: Mapping[str, Tensor], position: Tensor) -> Any:
-    has_keys, given = _pair(index)[0] in tensors, copy.copy(layer)
+    has_keys, given = key_and_value_names(index)[0] in tensors, copy.copy(layer)
     if any(_recurrent(index, layer)):
         vars(given).update(
             {key: dict(table) for key, table in vars(layer).items() if isinstance(table, dict)}
@@ -111,7 +124,19 @@ def _layer_like(layer: Any, index: int, tensors: Mapping[str, Tensor], position:
         given.cumulative_length_linear = position.clone()
         if has_keys:
             given.__class__ = type("HybridLayer", (_GivenLayer, cache_utils.LinearAttentionLayer), {})
-            keys, values = (tensors[name] for name in _pair(index))
+            keys, values = (tensors[name] for name in key_and_value_names(index))
             vars(given).update(keys=keys, values=values, _position=position, added=[])
         return given
-    return _GivenLayer(*(tensors[name] for name in _pair(index)), position) if has_keys else given
+    return (
+        _GivenLayer(*(tensors[name] for name in key_and_value_names(index)), position) if has_keys else given
+    )
+
+
+def _arange(stock: Callable[..., Tensor], *bounds: Any, **options: Any) -> Tensor:
+    """`arange(position, position + 1)` has a fixed size, although its bounds are not."""
+    if len(bounds) != 2 or not all(
+        isinstance(bound, Tensor) and not bound.is_floating_point() for bound in bounds
+    ):
+        return stock(*bounds, **options)
+    steps = stock(int(bounds[1] - bounds[0]), **options)
+    return steps + bounds[0].to(steps.dtype)

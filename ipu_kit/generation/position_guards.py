@@ -16,19 +16,26 @@ from ipu_kit.graph.prune import prune
 from ipu_kit.graph.vectorize import Lanes
 
 _AT_ONCE = 4096  # positions, few enough for the emitter to fold
-_FIX = "A generator needs the same way for every token. If it changes at some length, keep max_length below that."
+_ON_POSITION = (
+    "It goes another way at other positions. If that is from some length on, keep max_length below it."
+)
+_ON_TEXT = "It depends on the text, and a generator is one graph for every token. Use torch.where or a mask."
 
 
 def settle_guards(graph: Graph, length: int) -> Graph:
     """A guard that cannot be proved becomes a problem."""
-    guards = [port for port in graph.outputs if port.name in graph.guards]
-    failed = [] if graph.problems else [port for port in guards if not _holds(graph, port, length)]
-    problems = [*graph.problems, *(replace(graph.guards[port.name], fix=_FIX) for port in failed)]
+    guards = [] if graph.problems else [port for port in graph.outputs if port.name in graph.guards]
+    fixes = {port.name: _fix_for(graph, port, length) for port in guards}
+    problems = [
+        *graph.problems,
+        *(replace(graph.guards[name], fix=fix) for name, fix in fixes.items() if fix),
+    ]
     outputs = [port for port in graph.outputs if not port.is_internal]
     return prune(replace(graph, outputs=outputs, guards={}, problems=problems))
 
 
-def _holds(graph: Graph, guard: Port, length: int) -> bool:
+def _fix_for(graph: Graph, guard: Port, length: int) -> str | None:
+    """None if it holds at every position."""
     needed = prune(replace(graph, outputs=[guard]))
     position = next(port.tensor for port in graph.inputs if port.name == POSITION)
     for start in range(0, length, _AT_ONCE):
@@ -39,5 +46,5 @@ def _holds(graph: Graph, guard: Port, length: int) -> bool:
             lanes.add(node)
         failures = emit.value(lanes.tensor(guard.tensor))
         if failures is None or failures.any():
-            return False
-    return True
+            return _ON_TEXT if failures is None else _ON_POSITION
+    return None

@@ -19,6 +19,10 @@ SOURCE = "source_"
 NEW = "new_"  # before the name of the input that this output updates
 
 
+def key_and_value_names(layer: int) -> list[str]:
+    return [f"{KEYS_OR_VALUES}{layer}_{kind}" for kind in ("keys", "values")]
+
+
 @dataclass(frozen=True)
 class Facts:
     """What the host needs to know of the model, in JSON's types."""

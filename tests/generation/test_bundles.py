@@ -1,4 +1,4 @@
-"""A generator in a bundle. The fixture's test runs where there is no transformers."""
+"""A generator in a bundle."""
 
 import json
 import shutil
@@ -10,13 +10,14 @@ from support.small_models import emulated
 
 import ipu_kit as ik
 from ipu_kit.capture.bundle import Bundle
+from ipu_kit.generation import processors
 
 FIXTURE = Path(__file__).parents[1] / "data" / "generator-bundle-format-1"
 RECORDED = json.loads(FIXTURE.with_suffix(".json").read_text())
 
 
-def test_a_format_1_bundle_gives_the_tokens_and_the_text_that_transformers_gave():
-    pytest.importorskip("tokenizers")
+def test_a_format_1_bundle_gives_the_tokens_and_the_text_that_transformers_gave(monkeypatch):
+    monkeypatch.setattr(processors, "_library", lambda: None)
     strategy = emulated(scopes={"model.layers.1": {"ipu": 1}})
     with strategy.build_generator(Bundle(FIXTURE), batch_size=3, chunk_size=4) as generator:
         for case in RECORDED["cases"]:

@@ -1,13 +1,14 @@
 """`ipu-kit generate`, and the other commands on a job that generates."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
-import pytest
 import torch
 from safetensors.torch import load_file
-from support.cli import run_cli
+from support.cli import Outcome, run_cli
 from support.language_models import language_model, word_tokenizer
 
 from ipu_kit.config.yaml import dump_yaml
@@ -33,13 +34,18 @@ def text_of(model, count):
     )
 
 
-def test_a_bundle_streams_a_chat(tmp_path):
-    pytest.importorskip("tokenizers")
+def without_transformers(*words):
+    program = "import sys; sys.modules['transformers'] = None; from ipu_kit.cli import main; main()"
+    done = subprocess.run([sys.executable, "-c", program, *map(str, words)], capture_output=True, text=True)
+    return Outcome(done.returncode, done.stdout, done.stderr)
+
+
+def test_a_bundle_streams_a_chat_without_transformers(tmp_path):
     recorded, job = (
         json.loads(FIXTURE.with_suffix(".json").read_text()),
         write_job(tmp_path, model={"bundle": str(FIXTURE)}),
     )
-    result = run_cli(
+    result = without_transformers(
         "generate", job, "--chat", "--prompt", recorded["chat"][0]["content"], "--max-new-tokens", 5
     )
     assert (result.code, result.out) == (0, f" {recorded['answer']}\n")

@@ -23,7 +23,8 @@ def assert_generates_alike(strategy, model, inputs=None, **options):
 @pytest.mark.parametrize("kind", MODELS)
 def test_greedy_tokens_of_a_padded_batch_over_two_ipus(kind):
     strategy = emulated(scopes={MODELS[kind][1]: {"ipu": 1}})
-    assert assert_generates_alike(strategy, language_model(kind), chunk_size=4).device.num_ipus == 2
+    model = language_model(kind, oldest="4.46" if kind in ("gpt2", "llama") else "5")
+    assert assert_generates_alike(strategy, model, chunk_size=4).device.num_ipus == 2
 
 
 def test_one_row_without_chunks_and_with_one_head():

@@ -45,9 +45,9 @@ MODELS = {
 }
 
 
-def language_model(kind, sizes=None, **changes):
+def language_model(kind, sizes=None, oldest="5", **changes):
     """Its weights are large, so that the next token depends on every one before it."""
-    transformers = pytest.importorskip("transformers", minversion="5")
+    transformers = pytest.importorskip("transformers", minversion=oldest)
     tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     config = transformers.AutoConfig.for_model(kind, **{**tokens, **(sizes or MODELS[kind][0]), **changes})
     is_speech = hasattr(config, "num_mel_bins")
