@@ -80,3 +80,19 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+
+
+def test_the_api_reference_names_all_that_is_public():
+    page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    methods = [name for name in vars(ik.IpuStrategy) if not name.startswith("_")]
+    assert [name for name in [*ik.__all__, *methods] if not re.search(rf"`{name}[`(]", page)] == []
+
+
+def test_the_tutorials_job_runs(tmp_path, monkeypatch):
+    page = ROOT / "docs" / "tutorial.md"
+    monkeypatch.chdir(tmp_path)
+    for block in (block for block in blocks(page, "python") if "write_text" in block):
+        exec(block, {"Path": Path})
+    for line in re.findall(r"^ipu-kit (\w+ job\.yaml.*)", page.read_text(encoding="utf-8"), re.MULTILINE):
+        assert run_cli(*line.split()).code == 0, line
+    assert (tmp_path / "bundle" / "job.yaml").exists()
