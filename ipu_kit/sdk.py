@@ -40,6 +40,8 @@ _failed_imports: dict[str, SdkModule] = {}
 
 def find(name: str) -> SdkModule:
     """Look for `popart`, `poptorch` or `popdist`."""
+    if is_emulated(name):
+        return SdkModule("missing", None, f"`{name}` is ipu_kit's emulation here, not the SDK's", _ENABLE_SDK)
     module = sys.modules.get(name)
     if module is None:
         if importlib.util.find_spec(name) is None:
@@ -63,6 +65,30 @@ def find(name: str) -> SdkModule:
     if name == "poptorch":
         _spell_flag_as_number("POPTORCH_IPU_MODEL")
     return SdkModule("found", module)
+
+
+def is_emulated(name: str) -> bool:
+    return _shim_folder(name) in sys.path
+
+
+def emulate(*, always: bool) -> list[str]:
+    """Have `import poptorch` and `import popart` give our emulations, here and in child processes.
+
+    Unless `always`, the SDK's own modules are left in place. Returns the names that are emulated.
+    """
+    names = [
+        name for name in ("poptorch", "popart") if always or find(name).status in ("missing", "unrelated")
+    ]
+    for name in (name for name in names if not is_emulated(name)):
+        for loaded in [each for each in sys.modules if each.partition(".")[0] == name]:
+            del sys.modules[loaded]
+        sys.path.insert(0, _shim_folder(name))
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [sys.path[0], os.environ.get("PYTHONPATH")]))
+    return names
+
+
+def _shim_folder(name: str) -> str:
+    return os.path.join(os.path.dirname(os.path.abspath(__file__)), "shims", f"for_{name}")
 
 
 def _spell_flag_as_number(variable: str) -> None:

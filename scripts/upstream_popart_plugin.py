@@ -81,7 +81,8 @@ class Message(str):
 
 
 class Judge:
-    def __init__(self, excluded: set[str]) -> None:
+    def __init__(self, excluded: set[str], not_emulated: type[Exception] = emulator.NotEmulatedError) -> None:
+        self._not_emulated = not_emulated
         self.results: dict[str, tuple[str, str]] = {}  # test function: outcome and reason
         self._excluded = excluded
         self._mismatches: list[str] = []
@@ -92,7 +93,7 @@ class Judge:
         """`pytest.raises`, as strict about the exception's type, but only taking note of its wording."""
         with self._raises(expected) as info:
             yield info
-        if isinstance(info.value, emulator.NotEmulatedError):
+        if isinstance(info.value, self._not_emulated):
             raise info.value
         if "ipu_kit" not in info.traceback[-1].path.parts:
             if match is not None:
@@ -117,7 +118,9 @@ class Judge:
     def pytest_runtest_makereport(self, item: Any, call: Any) -> Iterator[None]:
         yield
         if call.excinfo is not None:
-            self._record(item.originalname, _outcome(call.excinfo.value), call.excinfo.exconly())
+            self._record(
+                item.originalname, _outcome(call.excinfo.value, self._not_emulated), call.excinfo.exconly()
+            )
         elif call.when == "call":
             self._record(
                 item.originalname, "wording" if self._mismatches else "passed", "; ".join(self._mismatches)
@@ -129,10 +132,10 @@ class Judge:
             self.results[test] = (outcome, " ".join(reason.split())[:400])
 
 
-def _outcome(error: BaseException) -> str:
+def _outcome(error: BaseException, not_emulated: type[Exception]) -> str:
     if isinstance(error, (pytest.skip.Exception, pytest.xfail.Exception)):
         return "skipped"
-    if isinstance(error, emulator.NotEmulatedError):
+    if isinstance(error, not_emulated):
         return "not emulated"
     # A failed assertion, or a refusal that did not come.
     return "different" if isinstance(error, (AssertionError, pytest.fail.Exception)) else "error"

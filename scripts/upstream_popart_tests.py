@@ -14,6 +14,7 @@ import os
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -98,10 +99,12 @@ def run_in_child(file: TestFile, args: argparse.Namespace, folder: str) -> None:
     Path(folder, "results.json").write_text(json.dumps(judge.results))
 
 
-def run_file(file: TestFile, args: argparse.Namespace) -> dict[str, list[str]]:
+def run_file(
+    file: TestFile, args: argparse.Namespace, run: Callable[..., None] = run_in_child
+) -> dict[str, list[str]]:
     """The files interfere with one another, so each gets a process. Forking saves importing torch again."""
     with tempfile.TemporaryDirectory() as folder:
-        child = multiprocessing.get_context("fork").Process(target=run_in_child, args=(file, args, folder))
+        child = multiprocessing.get_context("fork").Process(target=run, args=(file, args, folder))
         child.start()
         child.join(args.timeout)
         child.kill()

@@ -75,7 +75,7 @@ class FloatTypes(TorchFunctionMode):
         self._varies = varies
         self._shadows = WeakIdKeyDictionary()
         self._last_asked = _PLAIN
-        self._is_busy = False
+        self.is_busy = False
 
     def declare(self, stand_in: Tensor, original: Tensor, *, is_weight: bool = False) -> None:
         if original.dtype in self.widened:
@@ -94,13 +94,13 @@ class FloatTypes(TorchFunctionMode):
 
     def call(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], proceed: Proceed) -> Any:
         """`proceed` computes in fp32. The calls that it makes meanwhile belong to this one."""
-        if self._is_busy:
+        if self.is_busy:
             return proceed(func, args, kwargs)
-        self._is_busy = True
+        self.is_busy = True
         try:
             return self._call(func, name_of(func), args, kwargs, proceed)
         finally:
-            self._is_busy, self.precision = False, None
+            self.is_busy, self.precision = False, None
 
     def _call(
         self, func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], proceed: Proceed

@@ -24,7 +24,7 @@ from ipu_kit.capture.module.generators import preserved_generators
 from ipu_kit.capture.module.outputs import named_outputs
 from ipu_kit.capture.module.state import ModelState, traced_copy
 from ipu_kit.capture.sites import ScopeTracker, source_line
-from ipu_kit.capture.tensors import tensors_in
+from ipu_kit.capture.tensors import is_device, map_leaves, tensors_in
 from ipu_kit.errors import Problem
 
 # On the CPU this picks a fused kernel. On any other device it is products and a softmax.
@@ -67,7 +67,8 @@ class _NoFastPaths(TorchFunctionMode):
     """Under any such mode, torch's transformer layers leave out the fused kernels that only a CPU or GPU has."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*args, **(kwargs or {}))
+        args, kwargs = map_leaves(lambda leaf: "cpu" if is_device(leaf) else leaf, (args, kwargs or {}))
+        return func(*args, **kwargs)
 
 
 class _Dispatcher(TorchDispatchMode):

@@ -127,3 +127,8 @@ def patched(owner: Any, **attributes: Any) -> Iterator[None]:
                 delattr(owner, name)
             else:
                 setattr(owner, name, value)
+
+
+def is_device(value: object) -> bool:
+    """Code that was written for PopTorch names the device "ipu", which torch alone cannot use."""
+    return isinstance(value, torch.device) or (isinstance(value, str) and value.partition(":")[0] == "ipu")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import click
@@ -10,6 +11,7 @@ from ipu_kit.cli._options import job_command
 from ipu_kit.cli._output import BAD_USAGE, FAILED, Report
 
 if TYPE_CHECKING:
+    from ipu_kit.errors import Problem
     from ipu_kit.job import Job
 
 
@@ -24,7 +26,10 @@ def command(job: Job, verify: bool) -> Report:
     """List every problem of a job, with no IPU and no compile."""
     from ipu_kit.job.commands import check
 
-    problems = check(job, verify=verify)
+    return problems_report(check(job, verify=verify))
+
+
+def problems_report(problems: Sequence[Problem]) -> Report:
     data = {"problems": [problem.to_dict() for problem in problems]}
     if not problems:
         return Report(data, "No problems found.")

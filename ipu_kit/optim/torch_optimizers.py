@@ -10,7 +10,7 @@ from ipu_kit.errors import ConfigError, warn
 from ipu_kit.optim.algorithms import ALGORITHMS
 
 _BY_CLASS_NAME = {algorithm.class_name: name for name, algorithm in ALGORITHMS.items()}
-_PACKAGES = ("torch.optim", "poptorch.optim")
+_PACKAGES = ("torch.optim", "poptorch.optim", "ipu_kit.poptorch.optim")
 
 # Attributes of poptorch.optim's classes -> the fields of StateSettings.
 _POPTORCH_TYPES = {

@@ -12,7 +12,7 @@ from ipu_kit.errors import Problem, near_matches, warn
 from ipu_kit.graph.ir import Graph, Port, Scope, TensorType
 from ipu_kit.graph.streams import LARGEST_STREAM_BYTES
 from ipu_kit.optim.settings import StateSettings
-from ipu_kit.prepare.request import GRAD_NORM, GRADIENT_OF
+from ipu_kit.prepare.request import GRAD_NORM, GRADIENT_OF, TENSOR
 from ipu_kit.strategy.session_options import OUTER_SCHEDULE, requested_values
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 # PopART's names.
 GRADIENT_PREFIX = "Gradient___"
+_UPDATED_PREFIX = "UpdatedVar___"
 GLOBAL_NORM = "GlobalNorm___0"
 FINAL_LOSS_SCALE = "finalLossScale"
 # PopART computes the norm only in order to clip. At this limit the factor is exactly 1.
@@ -33,6 +34,7 @@ class ObservedGradients:
     norm: bool = False
     anchors: dict[str, TensorType] = field(default_factory=dict)
     final: tuple[str, ...] = ()  # the anchors that are read once, at the end of the step
+    tensors: tuple[str, ...] = ()  # the anchors that are returned as PopART gives them
 
 
 def add_scope_outputs(graph: Graph, names: Sequence[str]) -> Graph:
@@ -62,8 +64,37 @@ def _names_of(scope: Scope) -> set[str]:
     return {".".join(path) for link in scope.chain() for path in (link.path, *link.module_paths) if path}
 
 
+def named_tensors(prepared: Prepared) -> dict[str, TensorType]:
+    """What can be observed under PopART's name for it."""
+    graph = prepared.graph
+    names = [*(port.tensor for port in graph.inputs), *graph.producers()]
+    tensors = {name: graph.types[name] for name in names if name in graph.types}
+    trained = {name: graph.types[name] for name, weight in graph.weights.items() if weight.trainable}
+    if prepared.optimizer is not None:
+        # With accumulation PopART updates a weight outside the loop from which it returns tensors.
+        prefixes = (
+            GRADIENT_PREFIX,
+            *(() if prepared.state_settings.has_accumulators else ("", _UPDATED_PREFIX)),
+        )
+        tensors.update({prefix + name: type_ for prefix in prefixes for name, type_ in trained.items()})
+        if prepared.strategy.loss_scaling == "auto":
+            tensors[FINAL_LOSS_SCALE] = _SCALAR
+    return tensors
+
+
 def observe_gradients(prepared: Prepared, names: Sequence[str]) -> Prepared:
     """What cannot be observed is added to the graph's problems."""
+    prepared = _with_gradients(prepared, [name for name in names if not name.startswith(TENSOR)])
+    asked = [name[len(TENSOR) :] for name in names if name.startswith(TENSOR)]
+    known = named_tensors(prepared) if asked else {}
+    for name in (name for name in asked if name not in known):
+        message = f"No tensor {name!r} can be returned from the device.{near_matches(name, known)}"
+        prepared.graph.problems.append(Problem("config", message, "Name one of the session's tensor_names."))
+    anchors = {**prepared.observed.anchors, **{name: known[name] for name in asked if name in known}}
+    return replace(prepared, observed=replace(prepared.observed, anchors=anchors, tensors=tuple(asked)))
+
+
+def _with_gradients(prepared: Prepared, names: Sequence[str]) -> Prepared:
     graph, bound = prepared.graph, prepared.optimizer
     if not names:
         return prepared

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 GRAD_NORM = "grad_norm"
 GRADIENT_OF = "grad:"
+TENSOR = "tensor:"
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,10 @@ class Request:
 
     @property
     def observed_gradients(self) -> list[str]:
-        return [name for name in self._observed if name == GRAD_NORM or name.startswith(GRADIENT_OF)]
+        """With the tensors that go by PopART's names."""
+        return [
+            name for name in self._observed if name == GRAD_NORM or name.startswith((GRADIENT_OF, TENSOR))
+        ]
 
     @property
     def observed_scopes(self) -> list[str]:

@@ -15,7 +15,7 @@ from ipu_kit.graph.ir import WRITTEN_PORT
 from ipu_kit.host.launch import Launch, current_launch
 from ipu_kit.host.memory import naming_host_memory, physical_memory
 from ipu_kit.prepare.advice import make_plan, memory_problems
-from ipu_kit.prepare.frontend import Lowered, capture, lower, value_problems
+from ipu_kit.prepare.frontend import Captured, Lowered, capture, lower, value_problems
 from ipu_kit.prepare.prepared import Prepared, prepare
 from ipu_kit.prepare.request import Request
 from ipu_kit.runtime.verify import verify_on_emulator
@@ -31,10 +31,10 @@ _LARGEST_HOST = 1 << 41  # bytes. `check` does not know the host that will run t
 
 @naming_host_memory()
 def build(strategy: IpuStrategy, model: Any, inputs: Any = None, **arguments: Any) -> Session:
-    request, launch = Request(model, inputs, **arguments), current_launch()
+    request, launch = _request(model, inputs, arguments), current_launch()
     strategy = _with_launchers_replicas(strategy, launch)
     with _listing_config_problems(strategy, request):
-        prepared = prepare(strategy, lower(strategy, capture(strategy, request)), launch.world_size)
+        prepared = prepare(strategy, _lowered(strategy, model, request), launch.world_size)
     problems = prepared.graph.problems or value_problems(prepared.graph, prepared.lowered, request)
     raise_problems([*problems, *preflight_problems(prepared)])
     if strategy.device != "offline":
@@ -45,10 +45,10 @@ def build(strategy: IpuStrategy, model: Any, inputs: Any = None, **arguments: An
 def check(
     strategy: IpuStrategy, model: Any, inputs: Any = None, *, verify: bool = False, **arguments: Any
 ) -> list[Problem]:
-    request = Request(model, inputs, **arguments)
+    request = _request(model, inputs, arguments)
     try:
         with _listing_config_problems(strategy, request):
-            lowered = lower(strategy, capture(strategy, request))
+            lowered = _lowered(strategy, model, request)
             prepared = prepare(strategy, lowered)
         in_data = (
             [] if prepared.lowered.problems else value_problems(prepared.graph, prepared.lowered, request)
@@ -66,10 +66,19 @@ def check(
 
 
 def plan(strategy: IpuStrategy, model: Any, inputs: Any = None, **arguments: Any) -> Plan:
-    request = Request(model, inputs, **arguments)
+    request = _request(model, inputs, arguments)
     with _listing_config_problems(strategy, request):
-        lowered = lower(strategy, capture(strategy, request))
+        lowered = _lowered(strategy, model, request)
         return make_plan(strategy, lowered)
+
+
+def _request(model: Any, inputs: Any, arguments: dict[str, Any]) -> Request:
+    """A caller whose strategy depends on what the model does captures it first, and passes that as the model."""
+    return model.request if isinstance(model, Captured) else Request(model, inputs, **arguments)
+
+
+def _lowered(strategy: IpuStrategy, model: Any, request: Request) -> Lowered:
+    return lower(strategy, model if isinstance(model, Captured) else capture(strategy, request))
 
 
 def to_poptorch(strategy: IpuStrategy, *, training: bool) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from ipu_kit.host.launch import Launch
 from ipu_kit.prepare.observe import FINAL_LOSS_SCALE, GLOBAL_NORM, GRADIENT_PREFIX
 from ipu_kit.prepare.prepared import Prepared
-from ipu_kit.prepare.request import GRAD_NORM
+from ipu_kit.prepare.request import GRAD_NORM, TENSOR
 
 
 def observed_gradients(
@@ -17,8 +17,8 @@ def observed_gradients(
 ) -> dict[str, np.ndarray]:
     """In fp32 and before clipping, with one entry for each update."""
     observed, updates = prepared.observed, prepared.step.batches_per_step
-    gradients = _of_each_update(prepared, anchors, launch)
-    results = {}
+    gradients = _of_each_update(prepared, anchors, launch) if observed.results or observed.norm else {}
+    results = {TENSOR + name: anchors[name].copy() for name in observed.tensors}
     if GLOBAL_NORM in anchors:
         assert prepared.optimizer is not None
         settings = prepared.current_settings.merged_with(prepared.optimizer.spec)

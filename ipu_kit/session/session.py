@@ -18,6 +18,7 @@ from ipu_kit.graph.precision import LARGEST_HALF
 from ipu_kit.host.launch import Launch
 from ipu_kit.host.memory import naming_host_memory
 from ipu_kit.optim.state import State, check_state
+from ipu_kit.prepare.observe import named_tensors
 from ipu_kit.prepare.prepared import Prepared
 from ipu_kit.quant import quantization_report
 from ipu_kit.session.batching import Batching
@@ -99,6 +100,11 @@ class Session:
     def onnx_model(self) -> ModelProto:
         """The model that PopART was given."""
         return self._backend.onnx_model()
+
+    @property
+    def tensor_names(self) -> list[str]:
+        """PopART's names for the tensors that `observe` takes after "tensor:"."""
+        return list(named_tensors(self._prepared))
 
     @property
     def loss_scaling(self) -> float | str:
@@ -237,7 +243,7 @@ class Session:
         self._backend.set_hidden_state(state)
 
     @_locked
-    def sync(self) -> None:
+    def sync(self, *, weights_only: bool = False) -> None:
         """Copy the weights into the torch model and the state into the optimizer, which can then go on alone."""
         self._require_device()
         if self._module is None:
@@ -247,7 +253,7 @@ class Session:
         self._watch.warn_of_edits()
         self._weights.copy_into(self._module)
         self._watch.accept()
-        if self._optimizer:
+        if self._optimizer and not weights_only:
             self._optimizer.bound.write_state(self._optimizer.read())
 
     @_locked

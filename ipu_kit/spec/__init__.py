@@ -51,6 +51,11 @@ def popart_limits() -> dict[str, Any]:
     return _table("popart-limits")
 
 
+def poptorch_option_types() -> dict[str, str]:
+    """The keys that PopTorch's option parser has a setter for, and the type that each takes."""
+    return _table("poptorch-options")
+
+
 def limits(op: str) -> dict[str, Any]:
     """One operator's limits, in either domain. They are empty if its lowering has not been read."""
     return popart_limits()["ops"].get(op, {})

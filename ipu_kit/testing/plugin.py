@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from ipu_kit import sdk
+
 if TYPE_CHECKING:
     from ipu_kit.strategy import IpuStrategy
 
@@ -17,6 +19,20 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         choices=("emulator", "ipu_model", "ipu", "auto"),
         help="The device of the ipu_strategy fixture. Default: $IPU_KIT_DEVICE, else the emulator.",
     )
+    parser.getgroup("ipu_kit").addoption(
+        "--ipu-emulate",
+        action="store_true",
+        help="Have `import poptorch` and `import popart` give ipu_kit's emulations, as `ipu-kit run --emulate` does.",
+    )
+
+
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    if early_config.known_args_namespace.ipu_emulate:
+        sdk.emulate(always=True)
+
+
+def pytest_report_header(config: pytest.Config) -> list[str]:
+    return ["ipu_kit: poptorch and popart are emulated"] * config.getoption("--ipu-emulate")
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -24,7 +25,7 @@ from ipu_kit.capture.findings import Findings, Refusal
 from ipu_kit.capture.float_types import FloatTypes
 from ipu_kit.capture.module.state import Slot, traced_copy
 from ipu_kit.capture.rewrites import find_rewrite
-from ipu_kit.capture.tensors import map_leaves, map_tensors, tensors_in, watched
+from ipu_kit.capture.tensors import is_device, map_leaves, map_tensors, tensors_in, watched
 from ipu_kit.capture.trace import indexing, value_checks
 from ipu_kit.capture.trace.call import Call, name_of, words
 from ipu_kit.capture.trace.complex_numbers import is_complex_call, record_complex
@@ -55,6 +56,10 @@ _VALUE_READS = {
     "__array__": "Conversion to NumPy",
     "__dlpack__": "Export through DLPack",
 }
+
+# Hears of each call that the model itself makes, and returns its result or another. It is given the function's
+# name, its arguments, keywords and result, and a test of whether tensors vary. Its own calls are traced too.
+LISTENER: ContextVar[Callable[..., Any] | None] = ContextVar("ipu_kit_call_listener", default=None)
 
 
 class Interceptor(TorchFunctionMode):
@@ -120,7 +125,20 @@ class Interceptor(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with self.caught_up():
-            return self.float_types.call(func, args, kwargs or {}, self._intercept)
+            result = self.float_types.call(func, args, kwargs or {}, self._intercept)
+        listener = LISTENER.get()
+        if listener is None or self.float_types.is_busy or name_of(func) in _METADATA:
+            return result
+        token = LISTENER.set(None)
+        try:
+            with self:
+                return listener(name_of(func), args, kwargs or {}, result, self._varies)
+        finally:
+            LISTENER.reset(token)
+
+    def _varies(self, tensors: Sequence[Tensor]) -> bool:
+        with self.off():
+            return self._flow.varies(tensors)
 
     def _intercept(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = name_of(func)
@@ -136,7 +154,7 @@ class Interceptor(TorchFunctionMode):
 
     def substitute(self, leaf: Any) -> Any:
         """What the trace uses in place of an argument, which the model may have kept outside its modules."""
-        if isinstance(leaf, torch.device):
+        if is_device(leaf):
             return torch.device("cpu")
         if not isinstance(leaf, Tensor):
             return leaf

@@ -1,0 +1,109 @@
+#!/usr/bin/env python3
+"""Run PopTorch's own tests, unchanged, against ipu_kit.poptorch, and print a table by topic.
+
+CHECKOUT is a clone of graphcore/poptorch at the branch sdk-release-3.4. Nothing is written there. The tests were
+written for torch 2.0. upstream_poptorch_tests.tsv lists the files, and the tests that are out of scope: those
+that need an IPU, or that read PopTorch's log, PopART's IR, a profile or a private function.
+"""
+
+from __future__ import annotations
+
+import argparse
+import csv
+import enum
+import gc
+import importlib
+import json
+import os
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from upstream_popart_plugin import OUTCOMES, Judge
+from upstream_popart_tests import TestFile, print_table, run_file
+
+from ipu_kit import sdk
+
+
+def choose_files(args: argparse.Namespace) -> list[TestFile]:
+    with Path(__file__).with_suffix(".tsv").open(encoding="utf-8") as listing:
+        files = [
+            TestFile(
+                row["path"],
+                row["topic"],
+                "",
+                int(row["in_scope"]),
+                frozenset(entry.partition(":")[0] for entry in row["excluded_tests"].split(";")),
+            )
+            for row in csv.DictReader(listing, delimiter="\t")
+        ]
+    if args.unlisted:
+        paths = {f"tests/{path.name}" for path in args.checkout.glob("tests/*_test.py")}
+        files = [TestFile(path, "unlisted", "") for path in sorted(paths - {file.path for file in files})]
+    return [file for file in files if any(text in file.path for text in args.file or [""])]
+
+
+def run_in_child(file: TestFile, args: argparse.Namespace, folder: str) -> None:
+    import poptorch
+
+    os.chdir(folder)
+    if not args.verbose:
+        with open(os.devnull, "w") as sink:
+            os.dup2(sink.fileno(), 1)
+            os.dup2(sink.fileno(), 2)
+    tests, judge = args.checkout / "tests", Judge(set(file.excluded), poptorch.NotEmulatedError)
+    options = [f"--rootdir={tests}", f"--confcutdir={tests}", f"--basetemp={folder}/tmp", "-k", args.k]
+    options += ["-q", "-c", os.devnull, "-p", "no:cacheprovider", "--disable-warnings"]
+    options += ["--tb=short"] if args.verbose else ["--tb=no", "--assert=plain"]
+    options += ["--reduced-testing"] * args.reduced
+    pytest.main([str(args.checkout / file.path), *options], plugins=[judge])
+    Path(folder, "results.json").write_text(json.dumps(judge.results))
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkout", metavar="CHECKOUT", type=lambda text: Path(text).resolve())
+    parser.add_argument("--file", action="append", help="only files whose path contains this; repeatable")
+    parser.add_argument("-k", default="", help="only tests that match this pytest expression")
+    parser.add_argument("--unlisted", action="store_true", help="run the files that are not in the list")
+    parser.add_argument(
+        "--reduced", action="store_true", help="use the suite's own shorter lists of parameters"
+    )
+    parser.add_argument(
+        "--failures", action="store_true", help="give the reason for each test that disagrees"
+    )
+    parser.add_argument("--verbose", action="store_true", help="show pytest's output, with tracebacks")
+    parser.add_argument("--timeout", type=float, default=1800, help="seconds for each file (default: 1800)")
+    args = parser.parse_args()
+    if not (args.checkout / "tests/helpers.py").is_file():
+        parser.error(f"{args.checkout} is not a checkout of graphcore/poptorch")
+    return args
+
+
+def main() -> int:
+    args = parse_arguments()
+    files = choose_files(args)
+    if not files:
+        sys.exit("No test file matches.")
+    sys.dont_write_bytecode = True
+    # Without IPUs the suite is run on the IPU Model, which takes any number of them.
+    os.environ.update(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", POPTORCH_IPU_MODEL="1", PYTHONDONTWRITEBYTECODE="1")
+    os.environ["PYTEST_ADDOPTS"] = "-p no:cacheprovider"
+    sdk.emulate(always=True)
+    # One file lists this private enum as it is imported, for a test that is out of scope.
+    importlib.import_module("poptorch").poptorch_core.TestErrorType = enum.Enum("TestErrorType", "")
+    importlib.import_module("torch._dynamo")  # Each file's first optimizer would import it again.
+    gc.freeze()  # The suite collects garbage before each test.
+    counts: dict[str, Counter[str]] = {}
+    for file in files:
+        for test, (outcome, reason) in run_file(file, args, run_in_child).items():
+            counts.setdefault(file.topic, Counter())[outcome] += 1
+            if args.failures and outcome in OUTCOMES[3:]:
+                print(f"{outcome}: {Path(file.path).name}::{test}: {reason}", flush=True)
+    print_table(counts)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
