@@ -103,7 +103,8 @@ class _Stashing:
             return self._stages(name) - {first}
         # Depth first, as in PopART: it matters which operator of a stage is met first. The search runs through
         # checkpoints too, and so can find stages that need nothing of this tensor.
-        pending, found = list(self.readers[name]), {}
+        pending = list(self.readers[name])
+        found: dict[int, Operator] = {}
         seen = set(pending)
         while pending:
             operator = pending.pop()
