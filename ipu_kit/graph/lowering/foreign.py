@@ -20,8 +20,8 @@ _AS_ONNX = ("DepthToSpace", "Reshape", "Slice")
 GRAPHCORE_OPERATORS = GRAPHCORE_TYPED.union(_AS_ONNX, ["Call"])
 # PopART needs these outputs to be there, whether or not they are read.
 _LEAST_OUTPUTS = {"GroupNormalization": 3, "Ctc": 2, "ReduceMedian": 2, "Sort": 2}
-# It has no default for these: an activation, filled with zeros.
-_DEFAULTS = {"Init": {"tensor_type": 0, "init_type": 1}}
+# It has no default for these: an activation, filled with zeros; and a loss in its input's type.
+_DEFAULTS = {"Init": {"tensor_type": 0, "init_type": 1}, "Ctc": {"blank": 0, "outDataType": 0}}
 
 
 def rule_for(node: Node, custom_ops: Mapping[str, Any]) -> Rule | None:

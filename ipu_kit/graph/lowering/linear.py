@@ -125,7 +125,10 @@ def _contract(
 def determinant(site: Site, x: Value) -> Value:
     size = x.shape[-1]
     if size > _LARGEST_DETERMINANT:
-        raise Unsupported(f"Its matrices have {size} rows; at most {_LARGEST_DETERMINANT} are supported.")
+        raise Unsupported(
+            f"Its matrices have {size} rows; at most {_LARGEST_DETERMINANT} are supported.",
+            "In torch, use slogdet.",
+        )
     if size <= 1:
         return x.reshape(x.shape[:-2]) if size else x.full(x.shape[:-2], 1)
     # Laplace's expansion along the first row, with all its minors in one batch.

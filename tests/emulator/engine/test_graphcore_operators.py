@@ -100,7 +100,15 @@ REFERENCES = [
         for name in ["Mean", "Sum", "None"]
     ),
     (
-        case("gc.Ctc", LOGS, np.int32([[1], [2], [3]]), *np.int32([[2, 2, 1], [1, 1, 1]]), reduction="Mean"),
+        case(
+            "gc.Ctc",
+            LOGS,
+            np.int32([[1], [2], [3]]),
+            *np.int32([[2, 2, 1], [1, 1, 1]]),
+            reduction="Mean",
+            blank=0,
+            outDataType=0,
+        ),
         lambda logs, *integers: F.ctc_loss(logs, *(each.long() for each in integers)),
     ),
 ]

@@ -110,8 +110,8 @@ def ctc_loss(call: Call) -> Kernel:
     call.require(targets.rank == 2 and targets.shape[0] == batch, f"the targets {targets} need {batch} rows")
     for index in (2, 3):
         call.require(call.index_input(index).shape == (batch,), f"input {index} needs the shape [{batch}]")
-    reduction, blank = _reduction(call).lower(), call.attribute("blank", 0)
-    zero_infinity, output = bool(call.attribute("zeroInfinity", 0)), call.attribute("outDataType", 0)
+    reduction, blank = _reduction(call).lower(), call.attribute("blank")
+    zero_infinity, output = bool(call.attribute("zeroInfinity", 0)), call.attribute("outDataType")
     dtype = read_dtype(output) if output else x.dtype
     call.require(dtype.kind == "f", f"its output must be floating point, not {dtype}")
 
