@@ -22,16 +22,31 @@ if TYPE_CHECKING:
     metavar="DIR",
     required=True,
     type=click.Path(file_okay=False, path_type=Path),
-    help="The bundle's folder.",
+    help="The folder to write.",
+)
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["bundle", "hf"]),
+    default="bundle",
+    help="A bundle (the default), or a folder for transformers' from_pretrained.",
 )
 @click.option(
     "--checkpoint",
     type=click.Path(exists=True, path_type=Path),
-    help="A checkpoint, or a run's folder, to take the weights from. Default: the model's initial weights.",
+    help="A checkpoint, or a run's folder, to take the weights from. Default: the model's initial weights for a "
+    "bundle, and the job's run for hf.",
 )
-@click.option("--overwrite", is_flag=True, help="Replace the bundle that is in DIR.")
-def command(job: Job, output: Path, checkpoint: Path | None, overwrite: bool) -> Report:
-    """Write a bundle that runs without the model's code."""
+@click.option("--overwrite", is_flag=True, help="Replace the export that is in DIR.")
+def command(job: Job, output: Path, form: str, checkpoint: Path | None, overwrite: bool) -> Report:
+    """Write a bundle that runs without the model's code, or a Hugging Face folder."""
+    if form == "hf":
+        from ipu_kit.job.hf_export import export_hf
+
+        result = export_hf(job, output, checkpoint=checkpoint, overwrite=overwrite)
+        weights = result["checkpoint"] or "the model's initial weights"
+        return Report(result, f"Wrote {result['folder']} from {weights}. Load it with from_pretrained.")
+
     from ipu_kit.job.exporting import export
 
     result = export(job, output, checkpoint=checkpoint, overwrite=overwrite)

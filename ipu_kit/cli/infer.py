@@ -19,7 +19,13 @@ _EXISTING = click.Path(exists=True, path_type=Path)
 @click.command("infer")
 @job_command("infer")
 @click.option("--checkpoint", type=_EXISTING, help="A checkpoint, or a run's folder. Default: the job's run.")
-@click.option("-i", "--input", "rows", type=_EXISTING, help="An .npz or .npy file. Default: the job's data.")
+@click.option(
+    "-i",
+    "--input",
+    "rows",
+    type=_EXISTING,
+    help="A table, arrays or an image folder. Default: the job's data.",
+)
 @click.option(
     "-o",
     "--output",

@@ -33,4 +33,8 @@ def command(job: Job, resume: bool, overwrite: bool) -> Report:
     lines = [f"Trained for {result['steps']:,} steps on {result['device']}{loss}"]
     if "eval" in result:
         lines.append(f"Evaluation: {describe_metrics(result['eval'])}")
+    if "best" in result:
+        best = {name: value for name, value in result["best"].items() if name not in ("step", "checkpoint")}
+        lines[0] += " (stopped early)" * result["stopped_early"]
+        lines.append(f"Best: {describe_metrics(best)}, in {result['best']['checkpoint']}")
     return Report(result, "\n".join([*lines, f"Checkpoint: {result['checkpoint']}"]))

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
-from ipu_kit.errors import ConfigError, ModelError
+import numpy as np
+
+from ipu_kit.errors import ConfigError, ModelError, near_matches
 from ipu_kit.host.launch import current_launch
 from ipu_kit.job.data.splits import Batch, Rows
-from ipu_kit.job.metrics import Tally
+from ipu_kit.job.metrics import Tally, custom_metrics, named_metrics
+from ipu_kit.job.schema import METRICS, Best
 from ipu_kit.job.signals import StopRequest
 from ipu_kit.job.workload import Build
 
@@ -24,14 +27,27 @@ class Evaluator:
     After an error the run is over, so the IPUs are then not handed back.
     """
 
-    def __init__(self, build: Build, trained: Session) -> None:
+    def __init__(self, build: Build, trained: Session, best: Best | None = None) -> None:
         self.build, self._trained = build, trained
         trained.detach()
         try:
             self._session = build.open()
         except (ConfigError, ModelError) as error:
             raise type(error)(f"In evaluation, on {build.split.key}: {error}", error.problems) from error
+        if best or build.measures.named:
+            self._try_metrics(best)
         self._hand_back()
+
+    def _try_metrics(self, best: Best | None) -> None:
+        """On one row, so that a metric that cannot be had shows before hours of training."""
+        tally = Tally()
+        list(predictions(self._session, self.build, tally, 0, 1))
+        tally.kept.clear()  # The user's own may well need more rows.
+        if tally.classes and not tally.pairs:  # This row has no label.
+            tally.pairs[0, 0] = 1
+        metrics = all_metrics(tally, self.build)
+        if best and not self.build.measures.custom:
+            require_metric(best, metrics)
 
     def tally_own_rows(self, stop: StopRequest) -> Tally:
         """Evaluate this process's share of the rows with the current weights. A stop signal cuts it short."""
@@ -66,23 +82,58 @@ def predictions(
 ) -> Generator[Batch, None, None]:
     """The outputs for rows `start` to `stop`, a call at a time, each added to `tally`."""
     size, binding = session.samples_per_step, build.binding
-    binary = build.arguments["loss"] == "bce_with_logits"
+    build.split.require_end()
     requests = (Rows.between(first, min(first + size, stop)) for first in range(start, stop, size))
     with closing(build.split.batches(requests)) as batches:
         for batch in batches:
             outputs = binding.call(session.predict, batch)
             tally.add(outputs, len(batch[binding.fed[0]]), binding.call(session.count_terms, batch))
-            # A model with its own loss may shift a sequence of labels, as language models do.
-            if binding.labels is not None and (binding.to_loss or batch[binding.labels].ndim == 1):
-                tally.add_predictions(outputs, batch[binding.labels], binary)
+            if binding.labels is not None:
+                _add_predictions(tally, build, outputs, batch[binding.labels], session.batch_axes)
             yield outputs
 
 
-def finite_metrics(tally: Tally, build: Build) -> dict[str, Any]:
+def _add_predictions(
+    tally: Tally, build: Build, outputs: Batch, labels: np.ndarray, axes: Mapping[str, int | None]
+) -> None:
+    measures = build.measures
+    if measures.custom:
+        by_row = {
+            name: np.moveaxis(value, axis, 0)
+            for name, value in outputs.items()
+            if (axis := axes[name]) is not None
+        }
+        tally.kept.append((by_row, labels))
+    # A model with its own loss may shift a sequence of labels, so those count only where the job asks.
+    if build.binding.to_loss or labels.ndim == 1 or set(measures.named) - {"perplexity"}:
+        if measures.shifts_labels and "logits" in outputs:
+            outputs, labels = {"logits": outputs["logits"][:, :-1]}, labels[:, 1:]
+        tally.add_predictions(outputs, labels, build.arguments["loss"] == "bce_with_logits")
+
+
+def require_metric(best: Best, metrics: Mapping[str, Any]) -> None:
+    names = [name for name in metrics if name != "rows"]
+    if best.metric not in names:
+        raise ConfigError(
+            f"train.best is {best.metric!r}, but evaluation gives {', '.join(names) or 'no metrics'}."
+            f"{near_matches(best.metric, [*names, *METRICS])}"
+        )
+
+
+def all_metrics(tally: Tally, build: Build) -> dict[str, Any]:
     metrics = tally.metrics()
     if len(tally.sums) == 1 and build.binding.labels in build.binding.fed:
         # As in training, the only scalar output is the loss, whatever its name.
         metrics = {"loss" if name in tally.sums else name: value for name, value in metrics.items()}
+    if build.binding.labels is not None:
+        metrics.pop("rows", None)
+        metrics.update(named_metrics(tally, build.measures.named, metrics.get("loss")))
+        metrics.update(custom_metrics(tally, build.measures.custom))
+    return {**metrics, "rows": tally.rows} if metrics else {}
+
+
+def finite_metrics(tally: Tally, build: Build) -> dict[str, Any]:
+    metrics = all_metrics(tally, build)
     for name, value in metrics.items():
         if not math.isfinite(value):
             raise ModelError(

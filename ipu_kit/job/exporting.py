@@ -29,7 +29,8 @@ from ipu_kit.job.generating import (
     with_generator,
 )
 from ipu_kit.job.inputs import refuse_overwriting
-from ipu_kit.job.schema import Job
+from ipu_kit.job.run_state import trained_job
+from ipu_kit.job.schema import METRICS, Job
 from ipu_kit.job.workload import Build, Workload
 from ipu_kit.prepare.export import export_bundle
 from ipu_kit.session.checkpoint import read_checkpoint
@@ -43,10 +44,13 @@ def export(
 ) -> dict[str, Any]:
     """Returns what `ipu-kit export --json` prints."""
     _check_folder(directory, overwrite)
-    workload, asked = with_generator(job)
+    if job.data.pack:
+        _log.warning("a bundle has the same inputs in training and in inference, so its rows are not packed")
+        job = job.model_copy(update={"data": job.data.model_copy(update={"pack": False})})
+    checkpoint = checkpoint and find_checkpoint(checkpoint)
+    workload, asked = with_generator(job, trained_job(checkpoint))
     if checkpoint is not None:
-        checkpoint = find_checkpoint(checkpoint)
-        _load_weights(workload.model, checkpoint)
+        load_weights(workload.model, checkpoint)
     elif RunFolder(job.output_dir).checkpoints():
         weights = "the bundle's own" if job.model.bundle else "the initial"
         _log.warning(
@@ -59,7 +63,9 @@ def export(
 
     def add_files(folder: Path, inputs: list[str]) -> None:
         keys = _write_data(builds, inputs, folder) if job.has_rows else {}
-        (folder / "job.yaml").write_text(dump_yaml(_bundled_job(workload, keys, folder)), encoding="utf-8")
+        (folder / "job.yaml").write_text(
+            dump_yaml(_bundled_job(workload, builds, keys, folder)), encoding="utf-8"
+        )
         if generator:
             generator.add_files(folder)
 
@@ -75,7 +81,7 @@ def export(
             eval_inputs=inference.arguments["inputs"],
             add_files=add_files,
             generation=generation,
-            **main.arguments,
+            **{name: value for name, value in main.arguments.items() if name != "outputs"},
         )
     else:
         write_bundle(directory, [], lambda folder: add_files(folder, []), generation=generation)
@@ -115,7 +121,7 @@ def _check_folder(directory: Path, overwrite: bool) -> None:
         raise ConfigError(f"{directory} holds files and is no bundle. Name a new or empty folder.")
 
 
-def _load_weights(model: Any, checkpoint: Path) -> None:
+def load_weights(model: Any, checkpoint: Path) -> None:
     if not isinstance(model, torch.nn.Module):
         raise ConfigError(
             "--checkpoint needs a torch model. Give the checkpoint to the bundle's `infer` instead."
@@ -133,7 +139,7 @@ def _write_data(builds: Mapping[str, Build], inputs: list[str], directory: Path)
         binding = build.binding
         new_names = {} if binding.by_name else dict(zip(binding.fed, inputs))
         if binding.labels is not None:
-            own_name = binding.labels if binding.by_name else "labels"
+            own_name = binding.input_name(binding.labels) if binding.by_name else "labels"
             new_names[binding.labels] = keys.setdefault("target", new_names.get(binding.labels, own_name))
         _write_rows(build.split, directory / f"{name}.npz", new_names)
         keys["data"][name] = f"{name}.npz"
@@ -141,6 +147,7 @@ def _write_data(builds: Mapping[str, Build], inputs: list[str], directory: Path)
 
 
 def _write_rows(split: Split, path: Path, new_names: Mapping[str, str]) -> None:
+    split.require_end()
     some = Rows.between(0, min(split.rows, _ROWS_COMPARED))
     first, second = split.take(some), split.take(Rows(some.indices, some.epochs + 1))
     if any(first[name].tobytes() != second[name].tobytes() for name in first):
@@ -155,11 +162,14 @@ def _libraries(custom_ops: Mapping[str, Any]) -> list[str]:
     return [op["library"] for op in custom_ops.values() if op["library"]]
 
 
-def _bundled_job(workload: Workload, keys: Mapping[str, Any], directory: Path) -> dict[str, Any]:
+def _bundled_job(
+    workload: Workload, builds: Mapping[str, Build], keys: Mapping[str, Any], directory: Path
+) -> dict[str, Any]:
     job = workload.job
-    sections = {**settings.resolved(job, workload.strategy), **keys, "model": {"bundle": "."}}
+    strategy = builds["train"].strategy if "train" in builds else workload.strategy
+    sections = {**settings.resolved(job, strategy), **keys, "model": {"bundle": "."}}
     sections["data"] = {**keys.get("data", {}), "shuffle": job.data.shuffle}
-    sections["train"].pop("output_dir")
+    _keep_portable_keys(sections["train"])
     if "accumulation_factor" not in job.strategy.model_fields_set:
         sections["strategy"].pop("accumulation_factor", None)  # It is derived again, for any replica count.
     sections.get("generate", {}).pop("tokenizer", None)  # The bundle has it.
@@ -170,6 +180,18 @@ def _bundled_job(workload: Workload, keys: Mapping[str, Any], directory: Path) -
     for options in (sections["strategy"], sections.get("eval_strategy", {})):
         _localise_paths(options, directory)
     return {name: sections[name] for name in Job.model_fields if name in sections}
+
+
+def _keep_portable_keys(train: dict[str, Any]) -> None:
+    train.pop("output_dir")
+    train.pop("init_from", None)
+    metrics = train.pop("metrics", [])
+    if named := [metric for metric in metrics if "name" in metric]:
+        train["metrics"] = named
+    if len(named) < len(metrics):
+        _log.warning("the bundle has no code, so it leaves out the metrics that factories make")
+        if train.get("best", {}).get("metric") not in (None, "loss", *METRICS):
+            del train["best"]
 
 
 def _localise_paths(options: dict[str, Any], directory: Path) -> None:

@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from ipu_kit.errors import CheckpointError, ConfigError
 from ipu_kit.files import replace_file
 
 METRICS, EVALUATIONS, PREDICTIONS = "metrics.jsonl", "eval.jsonl", "predictions.npz"
+BEST = "best.json"
 
 _log = logging.getLogger(__name__)
 _CHECKPOINT_NAME = re.compile(r"step-(\d+)")
@@ -33,6 +34,8 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self._checkpoints = self.path / "checkpoints"
+        self.frozen = self.path / "frozen"  # weights that no checkpoint of the run need repeat
+        self.tensorboard = self.path / "tensorboard"
         self._job_file = self.path / "job.yaml"
 
     def check_usable(self, *, resume: bool, overwrite: bool) -> None:
@@ -87,7 +90,9 @@ class RunFolder:
 
     def replaced_files(self, overwrite: bool) -> list[Path]:
         """What training replaces or deletes, besides its checkpoints and its own resolved job."""
-        return [self.path / name for name in (METRICS, EVALUATIONS, *([PREDICTIONS] if overwrite else []))]
+        return [
+            self.path / name for name in (METRICS, EVALUATIONS, BEST, *([PREDICTIONS] if overwrite else []))
+        ]
 
     def newest_whole_checkpoint(self) -> Saved | None:
         """None if there is no checkpoint at all. Only damage is passed over: the rest can be mended."""
@@ -109,16 +114,40 @@ class RunFolder:
         return None
 
     def delete_run(self) -> None:
-        with self._writing():
+        with self.writing():
+            (self.path / BEST).unlink(missing_ok=True)
             if self._checkpoints.exists():
                 # Oldest first: a kill half-way then leaves the newest one, which the logs still match.
                 for path in [*self.checkpoints().values(), *self._checkpoints.glob("damaged-*")]:
                     self._delete(path)
             (self.path / PREDICTIONS).unlink(missing_ok=True)
+            for path in [*self.frozen.glob("frozen-*.safetensors"), *self.event_files()]:
+                path.unlink()
+
+    def event_files(self) -> list[Path]:
+        return list(self.tensorboard.glob("events.out.tfevents.*"))
+
+    def mark_best(self, record: Mapping[str, Any] | None) -> None:
+        """`record` is the evaluation of the checkpoint that `infer` and `export` should take, or None."""
+        with self.writing():
+            if record is None:
+                (self.path / BEST).unlink(missing_ok=True)
+                return
+            with replace_file(self.path / BEST) as draft:
+                draft.write_text(json.dumps(record) + "\n", encoding="utf-8")
+
+    def best_checkpoint(self) -> Path | None:
+        return next((self.checkpoints().get(record["step"]) for record in self.records(BEST)), None)
+
+    def chosen_checkpoint(self) -> Path | None:
+        """The best if the run has one, else the newest that is whole."""
+        best = self.best_checkpoint()
+        newest = None if best else self.newest_whole_checkpoint()
+        return newest.path if newest else best
 
     def rewind(self, step: int, resolved_job: str) -> None:
         """Make the folder what it was just after the checkpoint of `step`."""
-        with self._writing():
+        with self.writing():
             for leftover in self._checkpoints.glob(".*"):
                 shutil.rmtree(leftover, ignore_errors=True)
             for later, path in self.checkpoints().items():
@@ -134,19 +163,23 @@ class RunFolder:
                 draft.write_text(_RESOLVED_MARK + resolved_job, encoding="utf-8")
 
     def keep_last(self, count: int | None) -> None:
-        with self._writing():
+        with self.writing():
             for path in list(self.checkpoints().values())[:-count] if count else ():
-                self._delete(path)
+                if path != self.best_checkpoint():
+                    self._delete(path)
 
     def append(self, name: str, records: Iterable[dict[str, Any]], durable: bool = False) -> None:
-        with self._writing(), (self.path / name).open("ab") as log:
+        with self.writing(), (self.path / name).open("ab") as log:
             log.write("".join(json.dumps(record) + "\n" for record in records).encode())
             if durable:
                 log.flush()
                 os.fsync(log.fileno())
 
     def has_record(self, name: str, step: int) -> bool:
-        return any(record["step"] == step for _, record in self._whole_lines(name))
+        return any(record["step"] == step for record in self.records(name))
+
+    def records(self, name: str) -> list[dict[str, Any]]:
+        return [record for _, record in self._whole_lines(name)]
 
     def _whole_lines(self, name: str) -> list[tuple[int, dict[str, Any]]]:
         """The records of a log, each with the offset of its end. A garbled line or a torn one has none."""
@@ -167,7 +200,7 @@ class RunFolder:
         )
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def writing(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -179,5 +212,4 @@ class RunFolder:
 
 def find_checkpoint(path: Path) -> Path:
     """`path` is a checkpoint, a run's folder, or the `checkpoints` folder of one."""
-    newest = RunFolder(path.parent if path.name == "checkpoints" else path).newest_whole_checkpoint()
-    return path if newest is None else newest.path
+    return RunFolder(path.parent if path.name == "checkpoints" else path).chosen_checkpoint() or path

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import importlib
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from ipu_kit.capture.bundle import Bundle
 from ipu_kit.errors import ConfigError
 from ipu_kit.job import settings
+from ipu_kit.job.hugging_face import load_tokenizer
 from ipu_kit.job.inference import choose_checkpoint
 from ipu_kit.job.schema import Generate, Job
-from ipu_kit.job.user_code import blamed_on
 from ipu_kit.job.workload import Workload
 
 if TYPE_CHECKING:
@@ -43,9 +43,11 @@ def can_generate(model: Any) -> bool:
     return model.generates if isinstance(model, Bundle) else getattr(model, "can_generate", bool)()
 
 
-def with_generator(job: Job) -> tuple[Workload, GeneratorBuild | None]:
+def with_generator(
+    job: Job, trained: Mapping[str, Any] | None = None
+) -> tuple[Workload, GeneratorBuild | None]:
     """A job has a generator if it has the section `generate`, or a model that generates and nothing else to do."""
-    workload = Workload(job, generating=not job.has_rows)
+    workload = Workload(job, trained, generating=not job.has_rows)
     is_implied = not job.has_rows and job.optimizer is None and can_generate(workload.model)
     return workload, generator_build(workload) if job.generate is not None or is_implied else None
 
@@ -71,13 +73,10 @@ def generator_build(workload: Workload) -> GeneratorBuild:
 
 def _tokenizer(job: Job, section: Generate, model: Any) -> Any:
     """A bundle brings its own. A model that was saved without one can still be checked and exported."""
-    name = section.tokenizer or job.model.hf or getattr(model, "name_or_path", None)
+    name = section.tokenizer or job.data.tokenizer or job.model.hf or getattr(model, "name_or_path", None)
     if not name or (section.tokenizer is None and Path(name).is_dir() and not _has_tokenizer(Path(name))):
         return None
-    with blamed_on(f"generate.tokenizer: loading {name!r}"):
-        return importlib.import_module("transformers").AutoTokenizer.from_pretrained(
-            name, trust_remote_code=False
-        )
+    return load_tokenizer("generate.tokenizer", name, job.model)
 
 
 def _has_tokenizer(folder: Path) -> bool:

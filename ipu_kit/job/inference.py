@@ -18,13 +18,13 @@ from ipu_kit.files import replace_file
 from ipu_kit.host.launch import current_launch
 from ipu_kit.host.progress import terminal_bar
 from ipu_kit.job import settings
-from ipu_kit.job.data.array_files import ArrayWriter, read_arrays
-from ipu_kit.job.data.splits import ArraySplit, Batch
+from ipu_kit.job.data.array_files import ArrayWriter
+from ipu_kit.job.data.splits import Batch
 from ipu_kit.job.evaluation import finite_metrics, predictions
 from ipu_kit.job.folder import PREDICTIONS, RunFolder, find_checkpoint
 from ipu_kit.job.inputs import refuse_overwriting
 from ipu_kit.job.metrics import Tally
-from ipu_kit.job.run_state import saved_job
+from ipu_kit.job.run_state import saved_job, trained_job
 from ipu_kit.job.schema import Job, require_job
 from ipu_kit.job.workload import Workload, cache_report
 
@@ -49,9 +49,10 @@ def infer(
     _check_output(output)
     if rows is None and not (job.data.may_have("eval") or job.data.may_have("train")):
         raise ConfigError("The job has no rows to run. Set data.eval, or give --input FILE.")
-    split = None if rows is None else ArraySplit("--input", read_arrays("--input", rows))
     checkpoint = choose_checkpoint(job, checkpoint)
-    build = Workload(job).inference(split)
+    workload = Workload(job, trained_job(checkpoint))
+    build = workload.inference(rows and workload.data.from_file("--input", rows))
+    build.split.require_end()
     refuse_overwriting(job, "--output", [output], also=[rows, checkpoint])
 
     tally, count = Tally(), build.split.rows
@@ -70,6 +71,8 @@ def infer(
         "checkpoint": checkpoint and str(checkpoint),
         "output": str(output),
         "outputs": shapes,
+        **({"labels": workload.job.data.class_names} if workload.job.data.labels else {}),
+        **({"data": build.split.summary} if build.split.summary else {}),
         **({"eval": metrics} if metrics else {}),
     }
 
@@ -93,6 +96,9 @@ def _save(
     done = 0
     with _writing(path), ArrayWriter(rows, path.parent, row_axes) as writer:
         for part in parts:
+            sums = {
+                name: total for name, total in sums.items() if name in part
+            }  # Without labels there is no loss.
             count, done = tally.rows - done, tally.rows
             writer.append({name: part[name] for name in row_axes}, count)
             sums = {name: total + part[name].astype(np.float64) * count for name, total in sums.items()}
@@ -102,10 +108,10 @@ def _save(
             writer.add_whole(name, mean)
             nans[name] = int(np.isnan(mean).sum())
         with replace_file(path) as draft:
-            writer.save(draft, {name: name for name in axes})
+            writer.save(draft, {name: name for name in axes if name in part})
     for name, count in (+nans).items():
         _log.warning("the output %r holds %d NaN values", name, count)
-    return {name: list(writer.shapes[name]) for name in axes}
+    return {name: list(writer.shapes[name]) for name in axes if name in part}
 
 
 def own_weights(job: Job) -> str:
@@ -116,11 +122,11 @@ def own_weights(job: Job) -> str:
 def choose_checkpoint(job: Job, named: Path | None) -> Path | None:
     if named is not None:
         return find_checkpoint(named)
-    newest = RunFolder(job.output_dir).newest_whole_checkpoint()
-    if newest is None:
+    chosen = RunFolder(job.output_dir).chosen_checkpoint()
+    if chosen is None:
         level = logging.WARNING if job.optimizer and not job.model.bundle else logging.INFO
         _log.log(level, "%s has no checkpoint: using %s", job.output_dir, own_weights(job))
-    return newest.path if newest else None
+    return chosen
 
 
 def _warn_of_another_model(job: Job, extra: Mapping[str, Any]) -> None:

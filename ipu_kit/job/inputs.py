@@ -32,7 +32,7 @@ def refuse_overwriting(
 def _input_files(job: Job, also: Iterable[Path | None]) -> Iterator[Path]:
     folders = [Path.cwd(), *([job.file.parent] if job.file else [])]
     # Any text may be a path: a key that a later version adds, or an argument of a factory.
-    sections = job.model_dump(include={"model", "data", "loss", "strategy", "eval_strategy"})
+    sections = job.model_dump(include={"model", "data", "loss", "train", "strategy", "eval_strategy"})
     paths = [folder / os.path.expanduser(text) for text in _texts(sections) for folder in folders]
     paths += [Path(file) for module in list(sys.modules.values()) if (file := _module_file(module))]
     paths += filter(None, [job.file, *also])

@@ -139,7 +139,7 @@ def _unmet_needs(data: dict[str, Any], purpose: str) -> Iterator[tuple[KeyPath, 
         and isinstance(rows, dict)
         and not any(map(rows.get, ("train", "builtin", "factory")))
     ):
-        yield ("data",), "training needs rows. Give it train: FILE.npz, a factory or a builtin."
+        yield ("data",), "training needs rows. Give it train: FILE, a factory or a builtin."
 
 
 def _problems(document: Document, faults: dict[KeyPath, str]) -> list[Problem]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
 import inspect
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +13,11 @@ from onnx import TensorProto
 
 from ipu_kit.capture.bundle import Bundle
 from ipu_kit.capture.onnx_model import declared_inputs
-from ipu_kit.errors import ConfigError, ModelError, near_matches
+from ipu_kit.errors import ModelError
+from ipu_kit.job.hugging_face import load_pretrained
+from ipu_kit.job.lora import add_adapters
 from ipu_kit.job.schema import Model
-from ipu_kit.job.user_code import blamed_on, call_factory
+from ipu_kit.job.user_code import call_factory
 
 _ONNX_FLOATS = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
 
@@ -33,15 +35,19 @@ class Signature:
     floats: tuple[str, ...] = ()  # the inputs that a graph declares as floats
 
 
-def load_model(section: Model, *, generating: bool = False) -> Any:
+def load_model(section: Model, classes: Sequence[str] = (), *, generating: bool = False) -> Any:
     """Something that `IpuStrategy.build` takes as its model. `generating` asks for the head that it was saved with."""
-    if section.factory is not None:
-        return _from_factory(section.factory, section.args)
-    if section.hf is not None:
-        return _from_hugging_face(section.hf, section.hf_class, section.args, generating)
     if section.bundle is not None:
         return Bundle(section.bundle)
-    return section.onnx
+    if section.onnx is not None:
+        return section.onnx
+    if section.factory is not None:
+        model = _from_factory(section.factory, section.args)
+    else:
+        model = load_pretrained(section, classes, generating)
+    if section.lora is not None:
+        add_adapters(model, section.lora)
+    return model
 
 
 def _from_factory(reference: str, args: dict[str, Any]) -> Any:
@@ -53,38 +59,6 @@ def _from_factory(reference: str, args: dict[str, Any]) -> Any:
             "Return a torch.nn.Module, an ONNX model or a Builder."
         )
     return model
-
-
-def _from_hugging_face(
-    name: str, class_name: str | None, args: dict[str, Any], generating: bool
-) -> torch.nn.Module:
-    try:
-        transformers = importlib.import_module("transformers")
-    except ImportError as error:
-        raise ConfigError(
-            f"model.hf needs transformers ({error}). Install ipu_kit's `hf` extra, or export a bundle on a "
-            "machine that has it."
-        ) from None
-    with blamed_on(f"model.hf: loading {name!r}"):
-        class_name = class_name or (generating and _generating_class(transformers, name)) or "AutoModel"
-        loader: Any = getattr(transformers, class_name, None)
-        if not hasattr(loader, "from_pretrained"):
-            hint = near_matches(class_name, dir(transformers))
-            raise ConfigError(f"model.class: transformers has no model class {class_name!r}.{hint}")
-        model = loader.from_pretrained(name, **{**args, "trust_remote_code": False})
-    if not isinstance(model, torch.nn.Module):
-        raise ConfigError(f"model.class: {class_name} loads no torch model. Name one such as AutoModel.")
-    config: Any = getattr(model, "config", None)
-    if getattr(config, "use_cache", False):
-        config.use_cache = False  # A static graph has no use for past keys and values.
-    return model.float()  # The strategy chooses the precision, whatever the weights were saved in.
-
-
-def _generating_class(transformers: Any, name: str) -> str | None:
-    saved = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).architectures or ()
-    return next(
-        (each for each in saved if getattr(getattr(transformers, each, None), "can_generate", bool)()), None
-    )
 
 
 def signature_of(model: Any, target: str | None = None) -> Signature:

@@ -11,15 +11,21 @@ from typing import Any
 from ipu_kit.errors import near_matches
 from ipu_kit.job.overrides import KeyPath
 
-# `*` is any key. A "file" or "folder" must exist, "code" is a factory, and a "name" may be a folder.
+# `*` is any key. A "file" or "folder" must exist, and so must "rows", which are either, and "code", which is a
+# factory. A "name" may be a folder. An "input" is checked by the command that reads it.
 _PATH_KEYS = {
     "model.onnx": "file",
     "model.bundle": "folder",
     "model.hf": "name",
     "generate.tokenizer": "name",
-    "data.train": "file",
-    "data.eval": "file",
-    "data.*.file": "file",
+    "data.tokenizer": "name",
+    "data.train": "rows",
+    "data.eval": "rows",
+    "data.*.file": "rows",
+    "data.collate_fn": "code",
+    "data.collate_fn.function": "code",
+    "train.metrics.*.factory": "code",
+    "train.init_from": "input",
     "data.*.factory": "code",
     "*.factory": "code",
     "train.output_dir": "output",
@@ -30,6 +36,7 @@ _PATH_KEYS = {
 }
 _EXISTS: dict[str, Callable[[Any], bool]] = {
     "file": os.path.isfile,
+    "rows": lambda path: os.path.isfile(path) or os.path.isdir(path),
     "code": os.path.isfile,
     "folder": os.path.isdir,
 }
@@ -62,11 +69,11 @@ def anchor_paths(job: dict[str, Any], folder: Path, typed: Sequence[KeyPath]) ->
     return faults
 
 
-def _find(holder: Any, pattern: list[str], above: KeyPath = ()) -> Iterator[tuple[KeyPath, dict[Any, Any]]]:
+def _find(holder: Any, pattern: list[str], above: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     """The key paths that match `pattern` and hold text, each with the mapping that has its last key."""
-    if not isinstance(holder, dict):
+    if not isinstance(holder, (dict, list)):
         return
-    for key, value in holder.items():
+    for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
         if pattern[0] not in ("*", key):
             continue
         if len(pattern) > 1:

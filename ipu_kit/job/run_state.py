@@ -6,6 +6,7 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ipu_kit.config.yaml import dump_yaml, parse_yaml
@@ -15,6 +16,7 @@ from ipu_kit.job import settings
 from ipu_kit.job.data.order import Position, RowOrder
 from ipu_kit.job.schema import Job
 from ipu_kit.job.workload import Build
+from ipu_kit.session.checkpoint import read_meta
 
 _log = logging.getLogger(__name__)
 
@@ -38,6 +40,8 @@ class RunState:
 def plan_run(job: Job, build: Build, meta: Mapping[str, Any]) -> RunState:
     """`meta` is that of the checkpoint to start from, or empty."""
     order, resolved = _row_order(job, build), settings.resolved(job, build.strategy)
+    if job.train.init_from and not meta:
+        _check_start(job, Path(job.train.init_from))
     step, state = meta.get("step", 0), meta.get("extra", {}).get("job", {})
     if state:
         changes = settings.changes_between(saved_job(meta["extra"]), resolved)
@@ -52,6 +56,19 @@ def plan_run(job: Job, build: Build, meta: Mapping[str, Any]) -> RunState:
             "the run ends at step %d, before its warm-up of %d", last_step, job.schedule.warmup_steps
         )
     return RunState(order, dump_yaml(resolved), step, last_step, position, state.get("loss"))
+
+
+def _check_start(job: Job, start: Path) -> None:
+    if not start.is_dir():
+        raise ConfigError(f"train.init_from: there is no folder {start}. Name a checkpoint or a run.")
+    if job.output_dir.resolve() in (start.resolve(), *start.resolve().parents):
+        raise ConfigError(
+            f"train.init_from: {start} is this run's own. Set another train.output_dir, or use --resume."
+        )
+
+
+def trained_job(checkpoint: Path | None) -> dict[str, Any]:
+    return saved_job(read_meta(checkpoint).get("extra", {})) if checkpoint else {}
 
 
 def saved_job(extra: Mapping[str, Any]) -> dict[str, Any]:
@@ -69,8 +86,11 @@ def _row_order(job: Job, build: Build) -> RowOrder:
             f"{build.split.key} has {rows} rows, but one update takes {batch} "
             f"({settings.describe_product(factors)}). Add rows, or lower one of these."
         )
-    accumulation = build.strategy.accumulation_factor
-    return RowOrder(rows, batch, job.seed, job.data.shuffle, accumulation, launch.rank, launch.world_size)
+    accumulation, shuffle = (
+        build.strategy.accumulation_factor,
+        job.data.shuffle and not build.split.is_ordered,
+    )
+    return RowOrder(rows, batch, job.seed, shuffle, accumulation, launch.rank, launch.world_size)
 
 
 def _last_step(job: Job, order: RowOrder, position: Position, done: int, per_call: int) -> int:

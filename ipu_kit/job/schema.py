@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Dict, List, Literal, Optional, Tuple, Union
@@ -11,10 +12,12 @@ from pydantic import (
     ConfigDict,
     Field,
     GetJsonSchemaHandler,
+    PositiveInt,
     PrivateAttr,
     field_validator,
     model_validator,
 )
+from typing_extensions import Annotated
 
 from ipu_kit import optim
 from ipu_kit.config.types import STRICT
@@ -27,6 +30,8 @@ StrategyOptions.model_rebuild()
 
 # The names in graph/losses.py, which is too slow to import for a config error.
 LossName = Literal["cross_entropy", "nll", "mse", "l1", "bce_with_logits"]
+
+METRICS = ("accuracy", "f1", "precision", "recall", "perplexity")
 
 _FACTORY = "`file.py:function` or `package.module:function`. It runs as code."
 _ARGS = "Keyword arguments for the factory."
@@ -88,6 +93,24 @@ class _Buildable(Section):
         return self
 
 
+class Lora(Section):
+    """Low-rank adapters, which are trained in place of the model's weights. The keys are peft's."""
+
+    KEY_HINTS: ClassVar[Dict[str, str]] = {
+        "rank": "it is called r",
+        **{key: f"it is called lora_{key}" for key in ("alpha", "dropout")},
+    }
+
+    r: int = Field(8, ge=1, description="The rank.")
+    lora_alpha: float = Field(8, gt=0, description="An adapter's output is scaled by lora_alpha / r.")
+    lora_dropout: float = Field(0, ge=0, lt=1, description="Dropout on an adapter's input.")
+    target_modules: Union[List[str], str, None] = Field(
+        None, description="The layers to adapt. By default peft's choice for the architecture."
+    )
+    modules_to_save: List[str] = Field([], description="Modules to train whole, beside a classifier's head.")
+    use_rslora: bool = Field(False, description="Scale by lora_alpha / sqrt(r).")
+
+
 class Model(_Buildable):
     """Where the model comes from."""
 
@@ -100,11 +123,14 @@ class Model(_Buildable):
         None, alias="class", description="The transformers class that loads `hf`."
     )
     bundle: Optional[str] = Field(None, description="A folder written by `ipu-kit export`.")
+    lora: Optional[Lora] = None
 
     @model_validator(mode="after")
     def _hf_keys_fit(self) -> Model:
         if self.hf_class is not None and self.hf is None:
             raise ValueError("it has a class, which only hf can take")
+        if self.lora is not None and (self.onnx or self.bundle):
+            raise ValueError("it has lora, which only hf and factory can take")
         if self.hf is not None and (self.args.get("trust_remote_code") or "weights_only" in self.args):
             raise ValueError(
                 "its args would let the downloaded model run code; load such a model in a factory"
@@ -118,7 +144,16 @@ class Source(_Buildable):
     shorthand = "file"
     origins = ("file", "factory")
 
-    file: Optional[str] = Field(None, description="An .npz or .npy file.")
+    file: Optional[str] = Field(None, description="A table, an .npz or .npy file, or a folder of images.")
+
+
+class Collate(_Buildable):
+    """A function that joins a list of samples into a batch, or a factory that returns one."""
+
+    shorthand = "function"
+    origins = ("function", "factory")
+
+    function: Optional[str] = Field(None, pattern=r".:.", description=_FACTORY)
 
 
 class Data(_Buildable):
@@ -129,11 +164,62 @@ class Data(_Buildable):
     builtin: Optional[Literal["digits"]] = Field(None, description="A data set that ships with ipu_kit.")
     shuffle: bool = Field(True, description="Whether each epoch takes the training rows in a new order.")
     workers: int = Field(0, ge=0, le=1024, description="Processes that read a torch Dataset.")
+    collate_fn: Optional[Collate] = None
+
+    text: Union[str, Annotated[List[str], Field(min_length=1, max_length=2)], None] = Field(
+        None, description="A table's column of texts, or two for pairs."
+    )
+    features: Optional[List[str]] = Field(
+        None, min_length=1, description="A table's columns of numbers. By default all but the label."
+    )
+    label: Optional[str] = Field(None, description="A table's column of labels.")
+    labels: Optional[List[Union[str, bool, int]]] = Field(
+        None, min_length=1, description="The classes in order. By default the training rows', sorted."
+    )
+    tokenizer: Optional[str] = Field(
+        None, description="A tokenizer's name or folder. By default the model's."
+    )
+    max_length: Optional[int] = Field(None, ge=2, description="Tokens in a row. Longer texts are cut.")
+    pack: bool = Field(False, description="Whether training joins several texts into each row.")
+    image_size: Union[PositiveInt, Annotated[List[PositiveInt], Field(min_length=2, max_length=2)], None] = (
+        Field(None, description="The side, or the height and width, that images are resized to.")
+    )
+    encoding: str = Field("utf-8", description="The encoding of a table that is text.")
+    decimal: Literal[".", ","] = Field(".", description="The decimal mark in a table that is text.")
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_an_encoding(cls, name: str) -> str:
+        try:
+            codecs.lookup(name)
+            "".encode(name)
+        except LookupError:
+            raise ValueError(f"{name!r} is no text encoding; try utf-8, utf-16 or cp1252") from None
+        return name
+
+    @property
+    def inputs(self) -> list[str]:
+        """The columns that the job names for the model."""
+        return [self.text] if isinstance(self.text, str) else self.text or self.features or []
+
+    @property
+    def names_columns(self) -> bool:
+        return bool(self.inputs or self.label)
+
+    @property
+    def class_names(self) -> list[str]:
+        return [str(name) for name in self.labels or ()]
 
     @model_validator(mode="after")
     def _has_one_whole_source(self) -> Data:
         if self.builtin is not None and self.factory is not None:
             raise ValueError("it has both builtin and factory; keep one")
+        if self.text and self.features:
+            raise ValueError("it has both text and features; keep one")
+        if self.label in self.inputs:
+            raise ValueError(f"it has {self.label!r} both as the label and as an input")
+        if len({name.casefold() for name in self.class_names}) < len(self.class_names):
+            raise ValueError("its labels name a class twice")
         return self
 
     def may_have(self, split: str) -> bool:
@@ -212,6 +298,32 @@ class Schedule(Section):
         return decay.factor(Time(step, warmup, total), **{**decay.defaults, **given})
 
 
+class Metric(_Buildable):
+    """A metric by name, or a factory that returns `metric(outputs, labels)`."""
+
+    shorthand = "name"
+    origins = ("name", "factory")
+
+    name: Optional[Literal["loss", "accuracy", "f1", "precision", "recall", "perplexity"]] = None
+
+
+class Best(Section):
+    """The metric that says which checkpoint is the best."""
+
+    shorthand = "metric"
+
+    metric: str
+    mode: Optional[Literal["min", "max"]] = Field(
+        None, description="By default min for a name that ends in loss, error or perplexity, else max."
+    )
+
+    @property
+    def sign(self) -> int:
+        """What turns the metric into a score to maximise."""
+        lower = self.mode == "min" if self.mode else self.metric.endswith(("loss", "error", "perplexity"))
+        return -1 if lower else 1
+
+
 class Train(Section):
     """How long training runs, and what it leaves behind."""
 
@@ -222,6 +334,8 @@ class Train(Section):
         **{key: f"it is called schedule.{key}" for key in ("warmup_steps", "warmup_ratio")},
         **{key: f"it is called data.{key}" for key in ("shuffle", "workers")},
         **{key: f"{key} is a section of its own, beside train" for key in ("schedule", "eval_strategy")},
+        "metric_for_best_model": "it is called train.best",
+        "early_stopping_patience": "it is called train.patience",
         "batch_size": "set train.global_batch_size or strategy.micro_batch_size",
     }
 
@@ -234,6 +348,29 @@ class Train(Section):
     checkpoint_every: Optional[int] = Field(None, ge=1, description="Updates between checkpoints.")
     keep_last: Optional[int] = Field(None, ge=1, description="Checkpoints to keep. By default all.")
     eval_every: Optional[int] = Field(None, ge=1, description="Updates between evaluations.")
+    metrics: List[Metric] = Field([], description="What evaluation reports beside the loss and the accuracy.")
+    best: Optional[Best] = None
+    patience: Optional[int] = Field(
+        None, ge=1, description="Evaluations with no new best before the run stops."
+    )
+    init_from: Optional[str] = Field(
+        None, description="A checkpoint or a run whose weights a new run starts from."
+    )
+    report_to: List[Literal["tensorboard"]] = Field([], description="Where the curves go, beside the logs.")
+
+    @field_validator("metrics", "report_to", mode="before")
+    @classmethod
+    def _one_is_a_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @property
+    def criterion(self) -> Optional[Best]:
+        return self.best or (Best.model_validate("loss") if self.patience else None)
+
+    @property
+    def named_metrics(self) -> list[str]:
+        names = [metric.name for metric in self.metrics] + [self.best and self.best.metric]
+        return [name for name in METRICS if name in names]
 
     @model_validator(mode="after")
     def _has_one_length(self) -> Train:

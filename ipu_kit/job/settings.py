@@ -9,7 +9,7 @@ from typing import Any
 
 from ipu_kit.errors import ConfigError, Problem, raise_problems
 from ipu_kit.host.launch import current_launch
-from ipu_kit.job.schema import Job
+from ipu_kit.job.schema import Data, Job
 from ipu_kit.strategy import IpuStrategy
 from ipu_kit.strategy.rules import config_problems
 
@@ -85,6 +85,9 @@ def _refuse_batch(message: str, fix: str) -> None:
 def resolved(job: Job, strategy: IpuStrategy) -> dict[str, Any]:
     """The job as plain data, with what `strategy` derived. It loads as the same job from any folder."""
     sections = job.model_dump(by_alias=True, exclude={"strategy", "eval_strategy"})
+    for name in ("pack", "encoding", "decimal"):  # A checkpoint from before these keys has not changed.
+        if sections["data"][name] == Data.model_fields[name].default:
+            del sections["data"][name]
     sections = {name: _without_blanks(value) for name, value in sections.items() if value is not None}
     sections["strategy"] = strategy.to_dict()
     if job.eval_strategy is not None:
@@ -93,6 +96,8 @@ def resolved(job: Job, strategy: IpuStrategy) -> dict[str, Any]:
 
 
 def _without_blanks(section: Any) -> Any:
+    if isinstance(section, list):
+        return [_without_blanks(item) for item in section]
     if not isinstance(section, dict):
         return section
     kept = {key: value for key, value in section.items() if value not in (None, {}, [])}

@@ -5,24 +5,26 @@ from __future__ import annotations
 import logging
 import math
 from contextlib import ExitStack, closing
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ipu_kit.errors import ModelError
+from ipu_kit.errors import CheckpointError, ModelError
 from ipu_kit.host.launch import current_launch
-from ipu_kit.job.data.splits import Batch
-from ipu_kit.job.evaluation import Evaluator, finite_metrics
-from ipu_kit.job.folder import EVALUATIONS, METRICS, RunFolder, Saved
+from ipu_kit.job.curves import Curves
+from ipu_kit.job.data.splits import ENDLESS, Batch
+from ipu_kit.job.evaluation import Evaluator, finite_metrics, require_metric
+from ipu_kit.job.folder import EVALUATIONS, METRICS, RunFolder, Saved, find_checkpoint
 from ipu_kit.job.inputs import refuse_overwriting
+from ipu_kit.job.lora import with_new_adapters
 from ipu_kit.job.metrics import Tally, describe_metrics
 from ipu_kit.job.progress import Progress
-from ipu_kit.job.run_state import RunState, plan_run
+from ipu_kit.job.run_state import RunState, plan_run, saved_job
 from ipu_kit.job.schema import Job, require_job
 from ipu_kit.job.signals import Stopped, StopRequest, handling_stop_signals
 from ipu_kit.job.workload import Build, Workload, cache_report
+from ipu_kit.session.checkpoint import read_checkpoint
 
 if TYPE_CHECKING:
     from ipu_kit.session.session import Session
@@ -36,14 +38,20 @@ def train(job: Job, *, resume: bool = False, overwrite: bool = False) -> dict[st
     folder = RunFolder(job.output_dir)
     with ExitStack() as stack:
         saved = _claim(folder, stack, resume=resume, overwrite=overwrite)
-        builds = Workload(job).builds(training=True)
+        curves = stack.enter_context(closing(Curves(job, folder)))
+        workload = Workload(job, saved_job(saved.meta.get("extra", {})) if saved else None)
+        job, builds = workload.job, workload.builds(training=True)
         refuse_overwriting(job, "train.output_dir", folder.replaced_files(overwrite))
         state = plan_run(job, builds["train"], saved.meta if saved else {})
-        trainer = _Trainer(job, builds["train"], state, stack.enter_context(builds["train"].open()))
+        trainer = _Trainer(job, builds["train"], state, stack.enter_context(builds["train"].open()), curves)
         if saved:
             trainer.restore(saved.path)
+        elif job.train.init_from:
+            trainer.start_from(Path(job.train.init_from))
         if "eval" in builds:  # Built now, so that its problems show before hours of training.
-            trainer.evaluator = stack.enter_context(closing(Evaluator(builds["eval"], trainer.session)))
+            trainer.evaluator = stack.enter_context(
+                closing(Evaluator(builds["eval"], trainer.session, job.train.criterion))
+            )
         return trainer.run(overwrite)
 
 
@@ -64,8 +72,8 @@ def _claim(folder: RunFolder, stack: ExitStack, *, resume: bool, overwrite: bool
 
 
 class _Trainer:
-    def __init__(self, job: Job, build: Build, state: RunState, session: Session) -> None:
-        self.job, self.build, self.state, self.session = job, build, state, session
+    def __init__(self, job: Job, build: Build, state: RunState, session: Session, curves: Curves) -> None:
+        self.job, self.build, self.state, self.session, self.curves = job, build, state, session, curves
         self.folder, self.launch = RunFolder(job.output_dir), current_launch()
         self.evaluator: Evaluator | None = None
         self.checkpoint: Path | None = None
@@ -76,21 +84,48 @@ class _Trainer:
         self.always_non_finite = self._non_finite_weights()
         self.stop = StopRequest()
         self.stopped_by = ""  # the signal that all ranks have heard of
+        self.history: list[dict[str, Any]] = []  # the records of all evaluations so far
+        self.best: dict[str, Any] | None = None
+        self.metrics: tuple[int, dict[str, Any]] = (
+            -1,
+            {},
+        )  # the last that this process measured, with their step
 
     def restore(self, checkpoint: Path) -> None:
         self.session.load(checkpoint)
         self.checkpoint = checkpoint
 
+    def start_from(self, run: Path) -> None:
+        try:
+            checkpoint = find_checkpoint(run)
+            weights = read_checkpoint(checkpoint, mapped=True).weights
+            if self.job.model.lora and not any(".lora_" in name for name in weights):
+                weights = with_new_adapters(weights, self.session.state_dict())
+            self.session.load_state_dict(weights)
+        except CheckpointError as error:
+            raise CheckpointError(f"train.init_from: {error}", error.problems) from error
+        _log.info("starting from the weights of %s", checkpoint)
+
     def run(self, overwrite: bool) -> dict[str, Any]:
         state, device = self.state, self.session.device.kind
         with handling_stop_signals(self.stop):
             self.launch.on_first_rank(lambda: self._prepare_folder(overwrite))
+            self.history = self.launch.all_gather(self.folder.records(EVALUATIONS))[0]
+            self._choose_best()
             _log.info("training on %s: %d steps of %d rows", device, state.last_step, state.order.batch)
+            if self._rows_left_over:
+                _log.info(
+                    "each epoch leaves out %d of %d rows, which fill no step",
+                    self._rows_left_over,
+                    state.order.rows,
+                )
             if self._evaluation_was_cut_short():
                 self._evaluate()
             with closing(Progress(state.first_step, state.last_step, self.launch.rank == 0)) as progress:
                 self._loop(progress)
             metrics = {} if self.stopped_by else self._evaluate()
+            if self._stopped_early:
+                _log.info("stopping early at step %d: train.patience has run out", self.session.step)
         report = {**self._report(progress), **({"eval": metrics} if metrics else {})}
         if self.stopped_by:
             message = f"received {self.stopped_by} at step {self.session.step}. Continue with --resume."
@@ -101,19 +136,20 @@ class _Trainer:
         if overwrite:
             self.folder.delete_run()
         self.folder.rewind(self.state.first_step, self.state.resolved_job)
+        self.curves.start()
 
     def _loop(self, progress: Progress) -> None:
         state, per_call = self.state, self.session.updates_per_run
         calls = (state.last_step - state.first_step) // per_call
         with closing(self.build.split.batches(state.order.calls(state.position, calls, per_call))) as batches:
-            while self.session.step < state.last_step and not self.stopped_by:
+            while self.session.step < state.last_step and not (self.stopped_by or self._stopped_early):
                 loss = self._update(next(batches))
                 progress.update(self.session.step, loss, state.order.batch * per_call)
                 if self.session.step == state.last_step or self.stopped_by:
                     break
                 if self._is_due(self.job.train.checkpoint_every):
                     self._save()
-                if self._is_due(self.job.train.eval_every):
+                if self._evaluation_is_due():
                     self._evaluate()
         self._save()
 
@@ -136,6 +172,7 @@ class _Trainer:
                     "epoch": state.position.epoch,
                 }
                 self.folder.append(METRICS, [record])
+                self.curves.add(METRICS, record)
             state.position, state.loss = state.order.advance(state.position, 1), loss
         return loss
 
@@ -148,6 +185,41 @@ class _Trainer:
     def _is_due(self, every: int | None) -> bool:
         """Whether the last call reached or passed a multiple of `every`."""
         return every is not None and self.session.step % every < self.session.updates_per_run
+
+    def _evaluation_is_due(self) -> bool:
+        """A run that compares its evaluations needs several, so by default it has one after each epoch."""
+        train, order, position = self.job.train, self.state.order, self.state.position
+        if train.eval_every is None and train.criterion:
+            return position.epoch > 0 and position.row < order.batch * self.session.updates_per_run
+        return self._is_due(train.eval_every)
+
+    @property
+    def _rows_left_over(self) -> int:
+        order = self.state.order
+        return 0 if order.rows == ENDLESS else order.rows % order.batch
+
+    @property
+    def _stopped_early(self) -> bool:
+        patience, best = self.job.train.patience, self.best
+        if patience is None or best is None or self.session.step >= self.state.last_step:
+            return False
+        return sum(record["step"] > best["step"] for record in self.history) >= patience
+
+    def _is_better(self, record: dict[str, Any]) -> bool:
+        criterion = self.job.train.criterion
+        if criterion is None or criterion.metric not in record:
+            return False
+        return (
+            self.best is None or criterion.sign * (record[criterion.metric] - self.best[criterion.metric]) > 0
+        )
+
+    def _choose_best(self) -> None:
+        """From the log, so that a resumed run decides as an uninterrupted one does."""
+        saved = self.launch.all_gather(set(self.folder.checkpoints()))[0]
+        for record in self.history:
+            if record["step"] in saved and self._is_better(record):
+                self.best = record
+        self.launch.on_first_rank(lambda: self.folder.mark_best(self.best))
 
     def _save(self) -> None:
         path = self.folder.checkpoint(self.session.step)
@@ -162,7 +234,7 @@ class _Trainer:
         if broken:
             raise self._diverged(f"{broken[0]} is not finite after step {self.session.step}")
         self.launch.on_first_rank(lambda: self.folder.append(METRICS, [], durable=True))
-        self.session.save(path, extra=self.state.to_extra())
+        self.session.save(path, extra=self.state.to_extra(), frozen_dir=self.folder.frozen)
         self.checkpoint = path
 
     def _non_finite_weights(self) -> set[str]:
@@ -177,7 +249,7 @@ class _Trainer:
 
     def _evaluation_was_cut_short(self) -> bool:
         step = self.session.step
-        due = 0 < step < self.state.last_step and self._is_due(self.job.train.eval_every)
+        due = 0 < step < self.state.last_step and self._evaluation_is_due()
         return due and not self._gather(self.folder.has_record(EVALUATIONS, step))[0]
 
     def _evaluate(self) -> dict[str, Any]:
@@ -185,14 +257,31 @@ class _Trainer:
         if self.evaluator is None:
             return {}
         build, step = self.evaluator.build, self.session.step
-        parts = self._gather(asdict(self.evaluator.tally_own_rows(self.stop)))
-        tally = Tally.total(Tally(**part) for part in parts)
+        if self.metrics[0] == step:
+            return self.metrics[1]
+        tally = Tally.total(self._gather(self.evaluator.tally_own_rows(self.stop)))
         metrics = finite_metrics(tally, build) if tally.rows == build.split.rows else {}
         if metrics:
             _log.info("step %d, evaluation: %s", step, describe_metrics(metrics))
-            if self.launch.rank == 0 and not self.folder.has_record(EVALUATIONS, step):
-                self.folder.append(EVALUATIONS, [{"step": step, **metrics}], durable=True)
+            self.metrics = step, metrics
+            if all(record["step"] != step for record in self.history):
+                self._record({"step": step, **metrics})
         return metrics
+
+    def _record(self, record: dict[str, Any]) -> None:
+        """A new best is saved before it is logged, and the old one stays until then."""
+        if self.job.train.criterion:
+            require_metric(self.job.train.criterion, {name: 0 for name in record if name != "step"})
+        is_better = self._is_better(record)
+        if is_better:
+            self._save()
+        self.history.append(record)
+        if self.launch.rank == 0:
+            self.folder.append(EVALUATIONS, [record], durable=True)
+            self.curves.add(EVALUATIONS, record)
+        if is_better:
+            self._choose_best()
+            self._save()
 
     def _report(self, progress: Progress) -> dict[str, Any]:
         return {
@@ -205,4 +294,16 @@ class _Trainer:
             "cache": cache_report(self.session),
             "output_dir": str(self.folder.path),
             "checkpoint": self.checkpoint and str(self.checkpoint),
+            **self._optional_keys(),
         }
+
+    def _optional_keys(self) -> dict[str, Any]:
+        keys: dict[str, Any] = {}
+        builds = {"train": self.build, **({"eval": self.evaluator.build} if self.evaluator else {})}
+        if self.build.split.summary:
+            keys["data"] = {name: dict(build.split.summary) for name, build in builds.items()}
+            keys["data"]["train"]["left_over"] = self._rows_left_over
+        if self.best:
+            keys["best"] = {**self.best, "checkpoint": str(self.folder.checkpoint(self.best["step"]))}
+            keys["stopped_early"] = self._stopped_early
+        return keys

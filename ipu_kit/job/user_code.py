@@ -27,10 +27,20 @@ _LIBRARY_FOLDERS = (
 
 def call_factory(key: str, reference: str, args: Mapping[str, Any]) -> Any:
     """Call `file.py:function` or `module:function`, which the job's section `key` names."""
-    function = _find(key, reference)
+    function = find_function(f"{key}.factory", reference)
     _check_arguments(key, function, args)
     with blamed_on(f"{key}.factory"):
         return function(**copy.deepcopy(dict(args)))
+
+
+def optional_module(name: str, needed_by: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ConfigError(
+            f"{needed_by} needs {name.partition('.')[0]} ({error}). Install ipu_kit's `{extra}` extra, or export a "
+            "bundle on a machine that has it."
+        ) from None
 
 
 @contextmanager
@@ -50,16 +60,16 @@ def _place(error: BaseException) -> str:
     return f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
 
 
-def _find(key: str, reference: str) -> Callable[..., Any]:
+def find_function(key: str, reference: str) -> Callable[..., Any]:
     home, _, name = reference.rpartition(":")
-    with blamed_on(f"{key}.factory: loading {home}"):
+    with blamed_on(f"{key}: loading {home}"):
         found: Any = _load_file(Path(home)) if home.endswith(".py") else _import(key, home)
     for part in name.split("."):
         if not hasattr(found, part):
-            raise ConfigError(f"{key}.factory: {home} has no {name!r}.{near_matches(part, dir(found))}")
+            raise ConfigError(f"{key}: {home} has no {name!r}.{near_matches(part, dir(found))}")
         found = getattr(found, part)
     if not callable(found):
-        raise ConfigError(f"{key}.factory: {name!r} in {home} cannot be called. Name a function or a class.")
+        raise ConfigError(f"{key}: {name!r} in {home} cannot be called. Name a function or a class.")
     return found
 
 
@@ -70,7 +80,7 @@ def _import(key: str, name: str) -> ModuleType:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
         raise ConfigError(
-            f"{key}.factory: there is no module {name!r}. Install it, or name a file, as in model.py:build."
+            f"{key}: there is no module {name!r}. Install it, or name a file, as in model.py:build."
         ) from None
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -13,10 +14,14 @@ from ipu_kit.capture.bundle import warn_if_changed
 from ipu_kit.errors import ConfigError, ModelError, Problem, raise_problems
 from ipu_kit.job import settings
 from ipu_kit.job.data.binding import Binding, bind, refuse_integers_for_floats
+from ipu_kit.job.data.encoding import Encoder, settle
 from ipu_kit.job.data.preview import Preview, preview, report_non_finite
 from ipu_kit.job.data.sources import Sources
 from ipu_kit.job.data.splits import Split, seed_generators
+from ipu_kit.job.data.text import PackedSplit, PaddedSplit
+from ipu_kit.job.metrics import Measures
 from ipu_kit.job.models import load_model, signature_of
+from ipu_kit.job.packing import packed_view
 from ipu_kit.job.schema import Job
 from ipu_kit.job.user_code import call_factory
 
@@ -36,6 +41,7 @@ class Build:
     strategy: IpuStrategy
     arguments: dict[str, Any]
     _feed: tuple[Split, Binding] | None  # A graph's own shapes are enough to check, plan and compile it.
+    measures: Measures = field(default_factory=Measures)
 
     @property
     def split(self) -> Split:
@@ -58,18 +64,23 @@ class Build:
 
 
 class Workload:
-    """A job's model, loss and data, each made once."""
+    """A job's model, loss and data, each made once. `trained` is the resolved job of the checkpoint to be loaded."""
 
-    def __init__(self, job: Job, *, generating: bool = False) -> None:
-        self.job = job
+    def __init__(
+        self, job: Job, trained: Mapping[str, Any] | None = None, *, generating: bool = False
+    ) -> None:
         if job.file and job.file.is_file():
             warn_if_changed(job.file)
-        self.data = Sources(job.data, job.seed)
+        self.data = Sources(job.data, job.seed, by_steps=job.train.steps is not None)
+        self.job, float_labels = settle(job, self.data, trained or {})
         self._previews: dict[Split, Preview] = {}
         seed_generators(job.seed)
-        self.model = load_model(job.model, generating=generating or job.generate is not None)
+        self.model = load_model(
+            self.job.model, self.job.data.class_names, generating=generating or job.generate is not None
+        )
         self.loss = self._make_loss()
         self._signature = signature_of(self.model, job.target)
+        self.data.encoder = Encoder(self.job, self.model, self._signature, float_labels=float_labels)
 
     @cached_property
     def strategy(self) -> IpuStrategy:
@@ -81,12 +92,40 @@ class Workload:
     def training(self) -> Build:
         if self.job.optimizer is None:
             raise ConfigError("optimizer: training needs one, such as {name: adamw, lr: 1e-3}.")
-        return self._build(self.strategy, self.data.get("train"), self.job.optimizer.build())
+        split, strategy = self.data.get("train"), self.strategy
+        is_ragged = isinstance(split, PackedSplit) or _predicts_tokens(split)
+        is_open = (
+            "loss_normalization" not in self.job.strategy.model_fields_set and strategy.runtime == "popart"
+        )
+        if is_ragged and is_open:  # Rows hold unequal numbers of targets, and each should count the same.
+            strategy = strategy.copy(loss_normalization="update")
+        return self._build(strategy, split, self.job.optimizer.build())
 
     def inference(self, split: Split | None = None) -> Build:
         """For `split`; by default the evaluation rows, else the training rows."""
         split = split or self.data.get("eval") or self.data.get("train")
-        return self._build(settings.evaluation_strategy(self.job, self.strategy), split, None)
+        if isinstance(split, PackedSplit):
+            split = PaddedSplit(split.texts)
+        build = self._build(settings.evaluation_strategy(self.job, self.strategy), split, None)
+        needs_scores = self._measures.custom or set(self._measures.named) - {"perplexity"}
+        if _predicts_tokens(split) and build.binding.labels and not needs_scores:
+            build.arguments["outputs"] = [
+                "loss"
+            ]  # Scores for every token and word would swamp the host link.
+        return replace(build, measures=self._measures)
+
+    @cached_property
+    def _measures(self) -> Measures:
+        custom: dict[str, Callable[..., Any]] = {}
+        for position, section in enumerate(self.job.train.metrics):
+            if section.factory is not None:
+                key = f"train.metrics.{position}"
+                name = section.factory.rpartition(":")[2]
+                custom[name] = call_factory(key, section.factory, section.args)
+                if not callable(custom[name]):
+                    raise ModelError(f"{key}.factory returned no function. Return `metric(outputs, labels)`.")
+        shifts = getattr(self.model, "can_generate", bool)() and not self.model.config.is_encoder_decoder
+        return Measures(tuple(self.job.train.named_metrics), custom, shifts and self.loss is None)
 
     def builds(self, training: bool = False) -> dict[str, Build]:
         """The sessions that running the job would compile, under "train" and "eval"."""
@@ -99,10 +138,21 @@ class Workload:
                 _log.warning("data.eval has no labels, so training can report no metrics on it")
         elif self.job.train.eval_every is not None:
             _log.warning("train.eval_every has no effect: the job has no evaluation rows")
+        asked = [key for key in ("metrics", "best", "patience") if getattr(self.job.train, key)]
+        if asked and (
+            "eval" not in builds or (self.job.data.names_columns and not builds["eval"].binding.labels)
+        ):
+            raise ConfigError(f"train.{asked[0]} needs rows with labels to evaluate on. Set data.eval.")
         return builds
 
     def _build(self, strategy: IpuStrategy, split: Split | None, optimizer: Any) -> Build:
-        arguments = {"model": self.model, "loss": self.loss, "optimizer": optimizer}
+        model, signature = self.model, self._signature
+        if isinstance(split, PackedSplit):
+            if self.loss not in (None, "cross_entropy"):
+                raise ConfigError("data.pack takes the model's own loss, or cross_entropy. Leave `loss` out.")
+            model = packed_view(model, split.slots)
+            signature = signature_of(model)
+        arguments = {"model": model, "loss": self.loss, "optimizer": optimizer}
         if split is None:
             if isinstance(self.model, torch.nn.Module):
                 key = "data.train" if optimizer else "data.eval"
@@ -120,9 +170,9 @@ class Workload:
             "has_loss": self.loss is not None,
             "training": bool(optimizer),
         }
-        binding = bind(split.key, list(example), self._signature, **settled)
+        binding = bind(split.key, list(example), signature, **settled)
         if not optimizer and binding.depends_on_order:
-            binding = bind(split.key, self._in_training_order(list(example)), self._signature, **settled)
+            binding = bind(split.key, self._in_training_order(list(example)), signature, **settled)
         loss = self.loss if binding.to_loss else None
         arguments.update(inputs=binding.inputs(example), loss=loss, target=binding.target)
         refuse_integers_for_floats(split.key, arguments["inputs"], self._signature)
@@ -151,6 +201,10 @@ class Workload:
         if not callable(loss):
             raise ModelError(f"loss.factory returned {type(loss).__name__}. Return `loss(output, target)`.")
         return loss
+
+
+def _predicts_tokens(split: Split | None) -> bool:
+    return isinstance(split, (PaddedSplit, PackedSplit)) and split.texts.form.task != "classes"
 
 
 def _refuse_huge_micro_batch(split: Split, size: int) -> None:

@@ -1,4 +1,7 @@
-"""Checkpoint folders: two safetensors files and a meta.json that holds their checksums. No pickle."""
+"""Checkpoint folders: two safetensors files and a meta.json that holds their checksums. No pickle.
+
+Frozen weights may lie in a third file outside the folder, which the checkpoints of a run share.
+"""
 
 from __future__ import annotations
 
@@ -6,28 +9,29 @@ import functools
 import json
 import os
 import shutil
+import uuid
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from safetensors import SafetensorError
 
 from ipu_kit.errors import CheckpointError
-from ipu_kit.files import current_file, file_checksum, index_checksum, replacing_files
+from ipu_kit.files import current_file, file_checksum, index_checksum, replace_file, replacing_files
 
 if TYPE_CHECKING:
     import torch
 
     from ipu_kit.optim.state import State
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 is still written for a checkpoint that holds all its weights
 WEIGHTS, OPTIMIZER, META = FILES = ("weights.safetensors", "optimizer.safetensors", "meta.json")
 
 # Near the start of two of the files, so that even a damaged checkpoint is known to be ours to replace.
 _MARK = "ipu_kit checkpoint"
 _MARK_WITHIN = 256
-_OWN_KEYS = ("format", "format_version", "optimizer_parameters", "checksums")
+_OWN_KEYS = ("format", "format_version", "optimizer_parameters", "frozen", "checksums")
 _PAIRS = "__pairs__"
 
 
@@ -38,6 +42,28 @@ class Checkpoint:
     meta: dict[str, Any] = field(default_factory=dict)
     # For writing: the weights' values, a part at a time. `weights` then gives only their shapes and dtypes.
     weight_parts: Iterable[Mapping[str, torch.Tensor]] | None = None
+    frozen: FrozenFile | None = None  # for writing: where the rest of the weights are
+
+
+class FrozenFile(NamedTuple):
+    path: Path
+    checksum: str
+
+
+def write_frozen(
+    directory: str | os.PathLike[str],
+    weights: Mapping[str, torch.Tensor],
+    parts: Iterable[Mapping[str, torch.Tensor]],
+) -> FrozenFile:
+    """The file is named by its content, so that no write changes what an earlier checkpoint refers to."""
+    draft = _as_path(directory) / f".draft-{uuid.uuid4().hex}"
+    try:
+        with replace_file(draft) as staged:
+            _write_weights(staged, weights, parts)
+            checksum = file_checksum(staged)
+        return FrozenFile(draft.replace(draft.with_name(f"frozen-{checksum[:16]}.safetensors")), checksum)
+    except OSError as error:
+        raise CheckpointError(f"Cannot write the frozen weights to {directory}: {error}") from error
 
 
 def write_checkpoint(directory: str | os.PathLike[str], checkpoint: Checkpoint) -> None:
@@ -47,6 +73,11 @@ def write_checkpoint(directory: str | os.PathLike[str], checkpoint: Checkpoint) 
     """
     folder = _as_path(directory)
     meta = _describe(checkpoint)
+    if checkpoint.frozen:
+        path = Path(os.path.relpath(checkpoint.frozen.path.resolve(), folder.resolve()))
+        meta.update(
+            format_version=2, frozen={"file": path.as_posix(), "checksum": checkpoint.frozen.checksum}
+        )
     try:
         _refuse_foreign_files(folder)
         with replacing_files(folder) as staging:
@@ -64,6 +95,14 @@ def verify_checkpoint(directory: str | os.PathLike[str]) -> dict[str, Any]:
     return _callers_meta(_verified_meta(_as_path(directory)))
 
 
+def read_meta(directory: str | os.PathLike[str]) -> dict[str, Any]:
+    """The meta alone, with no look at the tensors."""
+    try:
+        return _callers_meta(_read_meta(_as_path(directory)))
+    except OSError as error:
+        raise CheckpointError(f"Cannot read the checkpoint {directory}: {error}") from error
+
+
 def read_checkpoint(directory: str | os.PathLike[str], *, mapped: bool = False) -> Checkpoint:
     """`mapped` weights take no memory of their own, but depend on the file staying as it is."""
     import safetensors.numpy
@@ -73,6 +112,8 @@ def read_checkpoint(directory: str | os.PathLike[str], *, mapped: bool = False) 
     meta = _verified_meta(folder)
     try:
         weights = safetensors.torch.load_file(str(current_file(folder, WEIGHTS)))
+        if "frozen" in meta:
+            weights.update(safetensors.torch.load_file(str(_frozen_path(folder, meta))))
         if not mapped:
             weights = {name: tensor.clone() for name, tensor in weights.items()}
         arrays = safetensors.numpy.load_file(str(current_file(folder, OPTIMIZER)))
@@ -103,7 +144,7 @@ def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
     except (TypeError, ValueError, RecursionError) as error:
         raise CheckpointError(f"A checkpoint's meta must be plain JSON: {error}") from error
     parameters = None if checkpoint.optimizer_state is None else list(checkpoint.optimizer_state)
-    return {"format": _MARK, "format_version": FORMAT_VERSION, **meta, "optimizer_parameters": parameters}
+    return {"format": _MARK, "format_version": 1, **meta, "optimizer_parameters": parameters}
 
 
 def _callers_meta(meta: Mapping[str, Any]) -> dict[str, Any]:
@@ -203,9 +244,26 @@ def _verified_meta(folder: Path) -> dict[str, Any]:
                 raise _damaged(folder, f"{name} is missing")
             if file_checksum(path) != meta["checksums"].get(name):
                 raise _damaged(folder, f"{name} is truncated or altered (its checksum differs)")
+        if (
+            "frozen" in meta
+            and file_checksum(path := _frozen_path(folder, meta)) != meta["frozen"]["checksum"]
+        ):
+            raise _damaged(folder, f"{path} is truncated or altered (its checksum differs)")
     except OSError as error:
         raise CheckpointError(f"Cannot read the checkpoint {folder}: {error}") from error
     return meta
+
+
+def _frozen_path(folder: Path, meta: Mapping[str, Any]) -> Path:
+    """A checkpoint that is moved out of its run can take the file into its own folder."""
+    shared = folder / meta["frozen"]["file"]
+    for path in (folder / shared.name, shared):
+        if path.is_file():
+            return path
+    raise CheckpointError(
+        f"The checkpoint {folder} keeps its frozen weights in {os.path.normpath(shared)}, which is missing. Copy the "
+        "whole run, or put that file into the checkpoint's folder."
+    )
 
 
 def _read_meta(folder: Path) -> dict[str, Any]:
@@ -227,7 +285,7 @@ def _read_meta(folder: Path) -> dict[str, Any]:
             f"The checkpoint {folder} has format_version {version}, newer than the {FORMAT_VERSION} that "
             "this ipu_kit reads. Upgrade ipu_kit."
         )
-    if version != FORMAT_VERSION or not isinstance(meta.get("checksums"), dict):
+    if version not in (1, 2) or not isinstance(meta.get("checksums"), dict):
         raise _damaged(folder, f"{META} lacks a valid format_version or checksums")
     if meta["checksums"].get(META) != index_checksum(meta, META):
         raise _damaged(folder, f"{META} is altered (its checksum differs)")

@@ -23,6 +23,7 @@ from ipu_kit.prepare.prepared import Prepared
 from ipu_kit.quant import quantization_report
 from ipu_kit.session.batching import Batching
 from ipu_kit.session.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from ipu_kit.session.frozen import FrozenWeights, weights_to_write
 from ipu_kit.session.gradients import observed_gradients
 from ipu_kit.session.guards import GuardCheck
 from ipu_kit.session.loss_weights import LossWeights
@@ -79,6 +80,7 @@ class Session:
         }
         self._loss_weights = LossWeights(prepared, launch)
         self._weights = Weights(prepared.graph, backend)
+        self._frozen = FrozenWeights(self._weights, launch)
         self._optimizer = prepared.optimizer and OptimizerState(
             prepared, prepared.optimizer, backend, self._weights
         )
@@ -257,10 +259,22 @@ class Session:
             self._optimizer.bound.write_state(self._optimizer.read())
 
     @_locked
-    def save(self, directory: str | os.PathLike[str], *, extra: Mapping[str, Any] | None = None) -> None:
-        """Write a checkpoint, with `extra` as JSON in it. Every process calls this, and rank 0 writes."""
+    def save(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        extra: Mapping[str, Any] | None = None,
+        frozen_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """Write a checkpoint, with `extra` as JSON in it. Every process calls this, and rank 0 writes.
+
+        With `frozen_dir`, the parameters that are not trained are stored there once, for all checkpoints to share.
+        """
         self._require_device()
-        checkpoint = self._checkpoint(extra or {})  # on every rank, since reading the device is a collective
+        frozen = self._frozen.store(frozen_dir) if frozen_dir is not None and self._optimizer else None
+        # On every rank, since reading the device is a collective.
+        checkpoint = self._checkpoint(extra or {}, self._frozen.names if frozen else set())
+        checkpoint.frozen = frozen
         self._launch.on_first_rank(lambda: write_checkpoint(directory, checkpoint))
 
     @_locked
@@ -297,22 +311,21 @@ class Session:
         self._closed = True
         self._backend.close()
 
-    def _checkpoint(self, extra: Mapping[str, Any]) -> Checkpoint:
+    def _checkpoint(self, extra: Mapping[str, Any], left_out: set[str]) -> Checkpoint:
         meta = {
             "ipu_kit": ipu_kit.__version__,
             "device": self.device.kind,
             "step": self.step,
             "extra": dict(extra),
         }
-        # Only the first rank goes on to write, so with others the weights cannot be read as they are written.
-        parts = self._weights.parts() if self._launch.world_size == 1 else list(self._weights.parts())
+        weights, parts = weights_to_write(self._weights, self._launch, lambda name: name not in left_out)
         if not self._optimizer:
-            return Checkpoint(self._weights.placeholders(), None, meta, parts)
+            return Checkpoint(weights, None, meta, parts)
         self._optimizer.refresh()
         meta["optimizer"] = self._optimizer.bound.spec.to_dict()
         meta["loss_scaling"] = self.loss_scaling
         meta["device_state"] = self._backend.hidden_state()
-        return Checkpoint(self._weights.placeholders(), self._optimizer.read(), meta, parts)
+        return Checkpoint(weights, self._optimizer.read(), meta, parts)
 
     def _resume_training(
         self, optimizer: OptimizerState, state: State | None, meta: Mapping[str, Any]

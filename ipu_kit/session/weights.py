@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from operator import attrgetter
 from typing import Any
 
@@ -30,7 +30,7 @@ class Weights:
             if graph.weights.keys().isdisjoint(entry.layout.tensors) and entry.value is not None
         }
         self._micro_batches = 0  # trained on by one replica since the counters were last brought up to date
-        self._was_loaded = False
+        self.loads = 0
         self._own_infinities: dict[str, int] = {}
         self._saved = {name: entry for name, entry in graph.state.items() if entry.persistent}
         self.is_stateful = bool(updates(graph))
@@ -77,19 +77,33 @@ class Weights:
             )
         return state
 
-    def placeholders(self) -> dict[str, torch.Tensor]:
+    def frozen(self) -> set[str]:
+        """The parameters that no update changes."""
+        trained = self._holding({name for name, weight in self._graph.weights.items() if weight.trainable})
+        return {name for name, entry in self._saved.items() if entry.is_parameter}.difference(
+            trained, self._first_state
+        )
+
+    def share_of(self, names: Collection[str]) -> float:
+        sizes = {name: math.prod(entry.shape) for name, entry in self._saved.items()}
+        return sum(sizes[name] for name in names) / max(1, sum(sizes.values()))
+
+    def placeholders(self, chosen: Callable[[str], bool]) -> dict[str, torch.Tensor]:
         """The state dict on the meta device."""
         return {
             alias: torch.empty(entry.shape, dtype=getattr(torch, entry.host_dtype), device="meta")
             for name, entry in self._saved.items()
+            if chosen(name)
             for alias in (name, *entry.aliases)
         }
 
-    def parts(self) -> Iterator[dict[str, torch.Tensor]]:
+    def parts(self, chosen: Callable[[str], bool]) -> Iterator[dict[str, torch.Tensor]]:
         """The state dict a part at a time, so that saving needs no whole copy."""
         names: list[str] = []
         values = 0
         for name, entry in self._saved.items():
+            if not chosen(name):
+                continue
             if names and values + math.prod(entry.shape) > _VALUES_IN_A_PART:
                 yield self.state_dict(names)
                 names, values = [], 0
@@ -155,7 +169,7 @@ class Weights:
 
     def load(self, arrays: Mapping[str, np.ndarray]) -> None:
         self._write(arrays)
-        self._was_loaded = True
+        self.loads += 1
 
     def reset_state(self) -> None:
         self._write(self._first_state)
@@ -177,7 +191,7 @@ class Weights:
         """Only what has changed is copied, so that fp16 or quantisation does not round the rest."""
         own = {**dict(module.named_buffers(remove_duplicate=False)), **module.state_dict(keep_vars=True)}
         trained = self._holding({name for name, weight in self._graph.weights.items() if weight.trainable})
-        names = {*self._first_state, *(self._saved if self._was_loaded else trained)}
+        names = {*self._first_state, *(self._saved if self.loads else trained)}
         with torch.no_grad():
             for name, tensor in self.state_dict(sorted(names)).items():
                 if name not in own or own[name].shape != tensor.shape:

@@ -90,7 +90,7 @@ def test_what_a_factory_may_return(tmp_path, expression, names, has_eval):
     [
         ("None", "returned None"),
         ("DataLoader(TensorDataset(x))", "Return its dataset"),
-        ("iter([x])", "taken by number"),
+        ("5", "is a int"),
         ("{'train': (x, y), 'test': (x, y)}", "'test'"),
         ("1 / 0", r"rows\.py:5 with ZeroDivisionError"),
     ],

@@ -56,6 +56,34 @@ class MappedArray:
         return status.st_size, status.st_mtime_ns
 
 
+class Spool:
+    """Collects rows in a nameless temporary file, and then gives them as a `MappedArray`."""
+
+    def __init__(self, key: str, dtype: Any) -> None:
+        self._key, self._dtype = key, np.dtype(dtype)
+        self._file: IO[bytes] | None = None
+        self.rows = 0
+        self.row_shape: tuple[int, ...] | None = None
+
+    def append(self, rows: np.ndarray) -> None:
+        try:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile()  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+            self._file.write(np.ascontiguousarray(rows, self._dtype).tobytes())
+            self._file.flush()
+        except OSError as error:
+            raise ConfigError(
+                f"{self._key} cannot be prepared in {tempfile.gettempdir()}: {error.strerror or error}. Point TMPDIR "
+                "at more free space."
+            ) from None
+        self.rows, self.row_shape = self.rows + len(rows), rows.shape[1:]
+
+    def array(self) -> MappedArray:
+        assert self._file is not None and self.row_shape is not None
+        return MappedArray(self._key, self._file, 0, ((self.rows, *self.row_shape), False, self._dtype))
+
+
 def read_arrays(key: str, path: Path) -> dict[str, np.ndarray | MappedArray]:
     """The arrays of an .npz or .npy file, in the order they were saved. Nothing is unpickled."""
     label = f"{key}: {path}"
@@ -69,7 +97,10 @@ def read_arrays(key: str, path: Path) -> dict[str, np.ndarray | MappedArray]:
                     return {"arr_0": _read_whole(file)}
                 return {"arr_0": MappedArray(label, file, file.tell(), header)}
             if not mark.startswith(_ZIP_MARK):
-                raise ConfigError(f"{label} is not a NumPy file. Write it with numpy.savez.")
+                raise ConfigError(
+                    f"{label} is not a NumPy file. Write it with numpy.savez, or end a "
+                    "table's name in .csv, .tsv, .jsonl or .parquet."
+                )
             with zipfile.ZipFile(file) as archive:
                 return {
                     _array_name(info): _read_member(label, file, archive, info) for info in archive.infolist()

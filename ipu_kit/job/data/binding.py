@@ -9,10 +9,9 @@ from typing import Any, Callable
 import numpy as np
 
 from ipu_kit.errors import ConfigError, Problem, near_matches, raise_problems
+from ipu_kit.job.data.cells import LABEL_NAMES
 from ipu_kit.job.data.splits import Batch
 from ipu_kit.job.models import Signature
-
-_LABEL_NAMES = ("labels", "label", "targets", "target", "y")
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,7 @@ class Binding:
     labels: str | None
     to_loss: bool
     keeps_float64: bool
+    labels_input: str | None = None  # the model's own name for the labels, if it is another
 
     @property
     def target(self) -> str | None:
@@ -37,8 +37,11 @@ class Binding:
         return not self.by_name and len(inputs) > 1 and not _are_unnamed(inputs)
 
     def inputs(self, batch: Batch) -> Any:
-        arrays = {name: self._narrow(batch[name]) for name in self.fed}
+        arrays = {self.input_name(name): self._narrow(batch[name]) for name in self.fed}
         return arrays if self.by_name else tuple(arrays.values())
+
+    def input_name(self, name: str) -> str:
+        return self.labels_input if self.labels_input and name == self.labels else name
 
     def call(self, method: Callable[..., Any], batch: Batch) -> dict[str, Any]:
         inputs = self.inputs(batch)
@@ -57,6 +60,12 @@ def bind(
     others = [name for name in names if name != labels]
     if has_loss and labels is not None:
         return Binding((*others, labels), _by_name(key, others, model), labels, True, model.takes_float64)
+    own_name = next((name for name in LABEL_NAMES if name in model.names and name not in others), None)
+    if labels is not None and own_name and labels not in model.names and not _are_unnamed(names):
+        position = model.names.index(own_name)
+        renamed = [*others[:position], own_name, *others[position:]]
+        fed = tuple(labels if name == own_name else name for name in renamed)
+        return Binding(fed, _by_name(key, renamed, model), labels, False, model.takes_float64, own_name)
     if labels is None or _takes_labels(names, labels, model):
         labels = labels or _last_is_labels(names)
         return Binding(tuple(names), _by_name(key, names, model), labels, False, model.takes_float64)
@@ -94,6 +103,10 @@ def _find_labels(
             )
         return target if target in names else None
     spare = [name for name in names if name not in model.required]
+    # A model with its own loss may need the labels, under another of their usual names.
+    takes_labels = any(name in model.required and name not in names for name in LABEL_NAMES)
+    if takes_labels and (usual := [name for name in LABEL_NAMES if name in spare]):
+        return usual[0]
     if len(names) <= max(1, len(model.required)):
         if needed:
             raise ConfigError(
@@ -101,7 +114,7 @@ def _find_labels(
                 "Add the labels as the last array."
             )
         return None
-    usual = [name for name in _LABEL_NAMES if name in spare]
+    usual = [name for name in LABEL_NAMES if name in spare]
     unknown = [name for name in spare if name not in model.names]
     candidates = usual[:1] or unknown or (spare if needed else [])
     return candidates[-1] if candidates else None
@@ -121,7 +134,7 @@ def _takes_labels(names: Sequence[str], labels: str, model: Signature) -> bool:
 
 def _last_is_labels(names: Sequence[str]) -> str | None:
     """The labels of a model that computes its own loss."""
-    usual = [name for name in _LABEL_NAMES if name in names]
+    usual = [name for name in LABEL_NAMES if name in names]
     return usual[0] if usual else names[-1] if _are_unnamed(names) and len(names) > 1 else None
 
 

@@ -8,7 +8,7 @@ import os
 import random
 import signal
 import threading
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, Dict, NamedTuple
 
 import numpy as np
@@ -20,6 +20,8 @@ from ipu_kit.job.signals import STOP_SIGNALS
 from ipu_kit.job.user_code import blamed_on
 
 Batch = Dict[str, np.ndarray]
+
+ENDLESS = 1 << 62  # the rows of a split that never ends
 
 # A worker that dies of one of these has a bug, and would die again in a requeued job.
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
@@ -42,6 +44,8 @@ class Split:
 
     row_bytes: int
     is_cheap_to_read = False  # enough to look through all of it before the compile
+    is_ordered = False  # so that it cannot be shuffled
+    summary: Mapping[str, Any] = {}  # what became of a table's or a folder's rows
 
     def __init__(self, key: str, rows: int) -> None:
         if rows == 0:
@@ -61,8 +65,13 @@ class Split:
         indices = np.array([*(np.arange(count) % self.rows), *also], np.int64)
         return self.take(Rows(indices, np.zeros_like(indices)))
 
+    def require_end(self) -> None:
+        if self.rows == ENDLESS:
+            raise ConfigError(f"{self.key} is an iterable that may never end. If it does, set train.epochs.")
+
     def blocks(self) -> Iterator[Rows]:
         """All rows in order, in requests that take little memory."""
+        self.require_end()
         size = max(1, BLOCK_BYTES // (self.row_bytes + Rows.between(0, 1).indices.nbytes))
         return (Rows.between(start, min(start + size, self.rows)) for start in range(0, self.rows, size))
 
@@ -85,31 +94,78 @@ class ArraySplit(Split):
         return {name: _in_native_order(array[rows.indices]) for name, array in self.arrays.items()}
 
 
-class DatasetSplit(Split):
-    """Each sample is drawn under a seed of its own, so no batch size, worker count or resume can change it."""
+class SampleSplit(Split):
+    """Samples that are stacked into a batch, or joined by the job's `collate_fn`."""
 
-    def __init__(self, key: str, dataset: Any, seed: int, workers: int) -> None:
-        with blamed_on(f"{key}: len(dataset)"):
-            rows = len(dataset)
+    def __init__(
+        self,
+        key: str,
+        rows: int,
+        seed: int,
+        collate: Callable[..., Any] | None,
+        fix: str = "pad or crop every sample to the same ones",
+    ) -> None:
         super().__init__(key, rows)
-        self.dataset = dataset
-        self.seed = seed
-        self.workers = workers
-        first = self._sample(0, 0)
-        self._layout, self.row_bytes = _layout(first), sum(array.nbytes for array in first.values())
+        self.seed, self._collate, self._fix = seed, collate, fix
+        self._layout: dict[str, list[int]] = {}
+        self.row_bytes = sum(array.nbytes for array in self.example(1).values())
+
+    def _draw(self, index: int, epoch: int) -> Any:
+        raise NotImplementedError
 
     def take(self, rows: Rows) -> Batch:
+        numbers = list(zip(rows.indices.tolist(), rows.epochs.tolist()))
+        if self._collate is not None:
+            return self._collated(self._collate, numbers)
         samples = []
-        for index, epoch in zip(rows.indices.tolist(), rows.epochs.tolist()):
-            samples.append(self._sample(index, epoch))
-            if _layout(samples[-1]) != self._layout:
-                raise ModelError(
-                    f"{self.key}: sample {index} is {_layout(samples[-1])}, but sample 0 is {self._layout}. "
-                    "An IPU program has fixed shapes: pad or crop every sample to the same ones."
-                )
+        for index, epoch in numbers:
+            samples.append(_to_arrays(f"{self.key}: sample {index}", self._draw(index, epoch)))
+            self._check_layout(f"sample {index}", _layout(samples[-1]), self._fix)
         return {
             name: _in_native_order(np.stack([sample[name] for sample in samples])) for name in self._layout
         }
+
+    def _collated(self, collate: Callable[..., Any], numbers: list[tuple[int, int]]) -> Batch:
+        samples = [self._draw(index, epoch) for index, epoch in numbers]
+        seed_generators(self.seed, *numbers[0], len(numbers))
+        with blamed_on("data.collate_fn"):
+            batch = _to_arrays("data.collate_fn's result", collate(samples))
+        for name, array in batch.items():
+            if array.shape[:1] != (len(samples),):
+                raise ModelError(
+                    f"data.collate_fn made {name} of shape {list(array.shape)} from {len(samples)} samples. Return "
+                    "one row for each sample."
+                )
+        layout = {name: shape[1:] for name, shape in _layout(batch).items()}
+        fix = "make data.collate_fn pad to one length, as padding='max_length' does"
+        self._check_layout(f"a row of the batch with sample {numbers[0][0]}", layout, fix)
+        return {name: _in_native_order(array) for name, array in batch.items()}
+
+    def _check_layout(self, what: str, layout: dict[str, list[int]], fix: str) -> None:
+        self._layout = self._layout or layout
+        if layout != self._layout:
+            raise ModelError(
+                f"{self.key}: {what} is {layout}, but sample 0 is {self._layout}. An IPU program has fixed shapes: "
+                f"{fix}."
+            )
+
+
+class DatasetSplit(SampleSplit):
+    """Each sample is drawn under a seed of its own, so no batch size, worker count or resume can change it."""
+
+    def __init__(
+        self,
+        key: str,
+        dataset: Any,
+        seed: int,
+        workers: int,
+        collate: Callable[..., Any] | None = None,
+        **fix: str,
+    ) -> None:
+        with blamed_on(f"{key}: len(dataset)"):
+            rows = len(dataset)
+        self.dataset, self.workers = dataset, workers
+        super().__init__(key, rows, seed, collate, **fix)
 
     def batches(self, requests: Iterable[Rows]) -> Generator[Batch, None, None]:
         if not self.workers:
@@ -145,11 +201,17 @@ class DatasetSplit(Split):
                         "when the host runs out of memory. Run the job again; if it recurs, lower data.workers."
                     )
 
-    def _sample(self, index: int, epoch: int) -> Batch:
+    def _draw(self, index: int, epoch: int) -> Any:
         seed_generators(self.seed, epoch, index)
         with blamed_on(f"{self.key}: sample {index}"):
             sample = self.dataset[index]
-        return _to_arrays(f"{self.key}: sample {index}", sample)
+        if hasattr(self.dataset, "column_names") and isinstance(sample, Mapping):
+            # A Hugging Face Dataset keeps its texts beside their tokens.
+            is_tokenised = "input_ids" in sample
+            return {
+                name: cell for name, cell in sample.items() if not (is_tokenised and isinstance(cell, str))
+            }
+        return sample
 
 
 def seed_generators(*numbers: int) -> None:
@@ -176,7 +238,10 @@ def _to_array(label: str, value: Any) -> np.ndarray | MappedArray:
     except (TypeError, ValueError) as error:
         raise ConfigError(f"{label} is not an array of numbers with one shape ({error}).") from None
     if array.dtype.kind not in "biuf":
-        raise ConfigError(f"{label} has dtype {array.dtype}. Encode it as integers, floats or booleans.")
+        raise ConfigError(
+            f"{label} has dtype {array.dtype}. Encode it as integers, floats or booleans; "
+            "for a table with texts, set data.text."
+        )
     return array
 
 
