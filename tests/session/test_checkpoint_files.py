@@ -100,8 +100,8 @@ def test_damage_is_named_and_the_checkpoint_can_be_written_again(tmp_path, name,
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "meta.json").write_text('{"format_version": 2}')
-    with pytest.raises(ik.CheckpointError, match=r"format_version 2.*Upgrade ipu_kit"):
+    (tmp_path / "meta.json").write_text('{"format_version": 3}')
+    with pytest.raises(ik.CheckpointError, match=r"format_version 3.*Upgrade ipu_kit"):
         read_checkpoint(tmp_path)
 
 
