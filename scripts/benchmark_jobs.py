@@ -73,9 +73,16 @@ def main(rows: int) -> None:
                 f"{peaks[1] / peaks[0]:.2f} times; {report['data']['train']['padding']:.1%} padding",
                 flush=True,
             )
-        report, _ = train(CONFIGS / "distilgpt2_lora.yaml", "train.steps=1", f"train.output_dir={folder / 'lora'}")
-        for label, path in (("checkpoint", Path(report["checkpoint"])), ("frozen weights", folder / "lora" / "frozen")):
-            print(f"distilgpt2 with LoRA, {label}: {sum(file.stat().st_size for file in path.iterdir()) / 1e6:.1f} MB")
+        report, _ = train(
+            CONFIGS / "distilgpt2_lora.yaml", "train.steps=1", f"train.output_dir={folder / 'lora'}"
+        )
+        for label, path in (
+            ("checkpoint", Path(report["checkpoint"])),
+            ("frozen weights", folder / "lora" / "frozen"),
+        ):
+            print(
+                f"distilgpt2 with LoRA, {label}: {sum(file.stat().st_size for file in path.iterdir()) / 1e6:.1f} MB"
+            )
 
 
 if __name__ == "__main__":

@@ -52,7 +52,7 @@ def test_commands_succeed(page, tmp_path, monkeypatch):
 
 @pages_with("yaml")
 def test_yaml_examples_are_jobs_or_parts_of_one(page, tmp_path):
-    for name in ("model.py", "train.npz", "eval.npz"):
+    for name in ("model.py", "train.npz", "eval.npz", "train.csv", "eval.jsonl"):
         (tmp_path / name).touch()
     for block in blocks(page, "yaml"):
         given = parse_yaml(block, page.name).data

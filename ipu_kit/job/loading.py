@@ -27,7 +27,12 @@ _COMMAND_LINE = "command line"
 # Top-level keys that start like this only hold anchors.
 _ANCHOR_PREFIX = "x-"
 # The sections whose files a purpose may never open, and so does not ask for.
-_UNOPENED = {"infer": ("data",), "generate": ("data",), "export": ("data",), "read": ("model", "data", "loss")}
+_UNOPENED = {
+    "infer": ("data",),
+    "generate": ("data",),
+    "export": ("data",),
+    "read": ("model", "data", "loss"),
+}
 
 
 class _Overridden(Document):

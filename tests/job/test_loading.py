@@ -164,7 +164,7 @@ def test_named_jobs_and_keys_that_only_hold_anchors(tmp_path):
 
 @pytest.mark.parametrize(("name", "config"), SHIPPED)
 def test_shipped_configs_survive_editors_and_being_resolved(tmp_path, name, config):
-    for source in (ROOT / "configs").glob("*.[pc][ys]*"):
+    for source in [*(ROOT / "configs").glob("*.py"), *(ROOT / "configs").glob("*.csv")]:
         (tmp_path / source.name).touch()
     text, path = (ROOT / "configs" / name).read_text(), tmp_path / name
     path.write_text(text)
