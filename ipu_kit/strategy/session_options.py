@@ -129,8 +129,9 @@ def session_option_values(
     for path, value in derived.items():
         _merge(values, path, value)
     if training and pipelined and strategy.max_grad_norm is not None:
-        # PopART cannot clip under its default schedule, which updates one IPU after another.
-        values.setdefault(OUTER_SCHEDULE, "AccumulateOuterFragmentSchedule.OverlapMemoryOptimized")
+        # PopART cannot clip under its default schedule, which updates one IPU after another. Under the two
+        # overlapping ones, outlining often leaves it with a cycle.
+        values.setdefault(OUTER_SCHEDULE, "AccumulateOuterFragmentSchedule.Scheduler")
     return values
 
 

@@ -58,7 +58,7 @@ def test_training_values():
         "autoRecomputation": "RecomputationType.Pipeline",
         f"{state}.storage": "TensorStorage.OffChip",
         f"{state}.replicatedTensorSharding": "ReplicatedTensorSharding.On",
-        "accumulateOuterFragmentSettings.schedule": "AccumulateOuterFragmentSchedule.OverlapMemoryOptimized",
+        "accumulateOuterFragmentSettings.schedule": "AccumulateOuterFragmentSchedule.Scheduler",
     }
 
 
