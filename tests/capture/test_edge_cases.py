@@ -175,6 +175,20 @@ def test_norms_have_no_gradient_at_zeros():
     assert_same_gradients(model, (x + 5,), (x,))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, mask: x.masked_fill(mask, -INF).softmax(1),
+        lambda x, mask: x.masked_fill(mask, -INF).logsumexp(1),
+        lambda x, mask: x.masked_fill(mask, 0).sum(1) / (~mask).sum(1),
+    ],
+)
+def test_row_that_is_all_masked_gets_no_gradient(function):
+    model = Forward(lambda m, x, mask: function(x + m.weight, mask), weight=nn.Parameter(torch.zeros(2, 3)))
+    mask = torch.tensor([[True, True, True], [False, True, False]])
+    assert_same_gradients(model, (torch.randn(2, 3), ~mask), (torch.randn(2, 3), mask))
+
+
 @pytest.mark.parametrize("zero_infinity", [False, True])
 def test_ctc_loss_of_labels_that_do_not_fit(zero_infinity):
     def function(scores, labels, frames, lengths):

@@ -36,9 +36,8 @@ def nll_loss(
     ignore_index: int = -100,
 ) -> Any:
     if input.dim() == 1:
-        return torch._C._nn.nll_loss_nd(
-            input.unsqueeze(0), target.reshape(1), weight, reduction, ignore_index
-        )
+        settings: tuple[Any, ...] = (weight, reduction, ignore_index)
+        return torch._C._nn.nll_loss_nd(input.unsqueeze(0), target.reshape(1), *settings)
     return _over_classes("NegativeLogLikelihoodLoss", input, target, weight, reduction, ignore_index)
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -179,9 +180,5 @@ _BESSELS = {
     (1, True): "special_i1e",
 }
 REWRITES.update(
-    {
-        name: in_fp32(lambda input, kind=kind: _bessel(*kind, input))
-        for kind, names in _BESSELS.items()
-        for name in names.split()
-    }
+    {name: in_fp32(partial(_bessel, *kind)) for kind, names in _BESSELS.items() for name in names.split()}
 )

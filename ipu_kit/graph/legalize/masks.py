@@ -101,8 +101,8 @@ def _meets_pole(survey: Survey, name: str, fill: float) -> bool:
     while pending:
         name, value, reduced = pending.pop()
         for node in survey.consumers[name]:
-            if math.isnan(value) and node.op in ("IsNaN", "Where"):
-                return True  # The softmax of a row that is all masked, which the model then repairs.
+            if math.isnan(value) and node.op not in _MOVES | ops.PRODUCTS:
+                return True  # The softmax of a row that is all masked. In attention it is lost anyway.
             if (node, name, str(value)) in seen or not survey.is_differentiated(node):
                 continue
             seen.add((node, name, str(value)))
