@@ -143,6 +143,8 @@ def _for_one_step(strategy: IpuStrategy) -> IpuStrategy:
     """Each token needs the one before, so there is nothing to pipeline or to batch within a run."""
     if strategy.runtime != "popart":
         raise ConfigError("A generator needs runtime 'popart', which keeps the cache on the device.")
+    if current_launch().world_size > 1:
+        raise ConfigError("A generator runs in one process. Start it without a launcher.")
     if strategy.replicated_graph_count > 1:
         raise ConfigError(
             f"replicated_graph_count is {strategy.replicated_graph_count}, but a generator is one replica. Raise "

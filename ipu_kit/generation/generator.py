@@ -59,6 +59,7 @@ class Generator:
         self.tokenizer = tokenizer
         self._model, self._open_session = model, open_session
         self._lock, self._closed = threading.RLock(), False
+        self._news: dict[Request, None] = {}
         self._scheduler = Scheduler(Rows(open_session(sizes), model, sizes), self._with_all_logits)
         self.device = self.session.device
 
@@ -110,35 +111,31 @@ class Generator:
 
     def stream(self, prompt: Any, **settings: Any) -> Iterator[str]:
         """The text that follows one prompt, piece by piece. It takes what `submit` takes."""
-        request = self.submit(prompt, **settings)
+        request = self._submit(prompt, settings, is_reported=False)
         try:
-            while not request.done:
-                self.step()
+            while True:
+                self._advance()
+                is_done = request.done  # first, since another thread may step too
                 if piece := request.new_text():
                     yield piece
+                if is_done:
+                    return _raise_error(request)
         finally:
             request.cancel()
-        _raise_error(request)
 
     def submit(self, prompt: Any, **settings: Any) -> Request:
         """Queue one prompt with its own settings: text, chat messages, token ids, or one row of the main input.
 
         Any thread may call it. A mistake is raised here, and so reaches no other request.
         """
-        given, read = self._split(self._as_row(prompt), settings)
-        if read.num_return_sequences > 1:
-            raise ConfigError("A request has one result. Submit the prompt once for each that you want.")
-        (request,) = make_requests(
-            self._model, read, self._prompts(given, read), self.tokenizer, self.batch_size
-        )
-        self._enqueue([request], read)
-        return request
+        return self._submit(prompt, settings, is_reported=True)
 
     def step(self) -> list[Request]:
         """Run the device once, unless it is `idle`. It returns the requests that have new tokens or have ended."""
         with self._lock:
-            self._require_open()
-            return self._scheduler.step()
+            self._advance()
+            news, self._news = list(self._news), {}
+            return news
 
     @property
     def waiting(self) -> int:
@@ -151,7 +148,26 @@ class Generator:
 
     @property
     def idle(self) -> bool:
-        return not self._scheduler.waiting and not self._scheduler.running
+        return not (self._scheduler.waiting or self._scheduler.running or self._news)
+
+    def _submit(self, prompt: Any, given: dict[str, Any], *, is_reported: bool) -> Request:
+        inputs, settings = self._split(self._as_row(prompt), given)
+        if settings.num_return_sequences > 1:
+            raise ConfigError("A request has one result. Submit the prompt once for each that you want.")
+        (request,) = make_requests(
+            self._model, settings, self._prompts(inputs, settings), self.tokenizer, self.batch_size
+        )
+        request.is_reported = is_reported
+        self._enqueue([request], settings)
+        return request
+
+    def _advance(self) -> list[Request]:
+        """`generate` and `stream` run the device too, and keep the news of other requests for `step`."""
+        with self._lock:
+            self._require_open()
+            news = self._scheduler.step()
+            self._news.update(dict.fromkeys(request for request in news if request.is_reported))
+            return news
 
     def _as_row(self, prompt: Any) -> Any:
         is_chat = isinstance(prompt, (list, tuple)) and any(isinstance(item, Mapping) for item in prompt)
@@ -208,7 +224,7 @@ class Generator:
         pending = list(requests)
         try:
             while pending:
-                for request in self.step():
+                for request in self._advance():
                     if request.error and request in pending:
                         raise request.error
                 if streaming:

@@ -26,6 +26,7 @@ class Request:
         self.search, self.prompts, self.sources = search, prompts, sources
         self.error: Exception | None = None
         self.is_cancelled = False
+        self.is_reported = False  # by `Generator.step`
         self._stop_strings, self._tokenizer, self._sent = stop_strings, tokenizer, 0
 
     def cancel(self) -> None:

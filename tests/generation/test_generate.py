@@ -143,6 +143,13 @@ def test_a_seed_makes_a_request_independent_of_the_others(pair):
     assert requests[0].tokens == requests[2].tokens != requests[1].tokens
 
 
+def test_step_reports_what_ended_during_a_generate(pair):
+    generator = pair[1]
+    request = generator.submit([5], max_new_tokens=1)
+    generator.generate([[6]], max_new_tokens=3)
+    assert not generator.idle and generator.step() == [request] and generator.idle
+
+
 def test_text_chats_and_stop_strings(pair):
     (model, generator), tokenizer = pair, word_tokenizer()
     words = [f" w{token}" for token in alone(model, [5, 6], 6)]

@@ -10,13 +10,13 @@ from torch.nn import functional
 
 from ipu_kit.emulator.engine import onednn
 from ipu_kit.emulator.engine.definition import Call, Kernel, Stacking, fused_op
-from ipu_kit.emulator.engine.fusions.rewriter import Rewriter, fused, private_name
+from ipu_kit.emulator.engine.fusions.rewriter import Rewriter, fused
 from ipu_kit.emulator.engine.half import round_to_half_
 from ipu_kit.emulator.engine.model import Node
 from ipu_kit.emulator.engine.ops.activations import MAPS
 
 # For so few rows, rearranging the weight in every call is much of the work.
-_MOST_PACKED_ROWS = 16
+_MOST_PACKED_ROWS = 64
 _LEAST_PACKED_SIZE = 2**16
 
 
@@ -123,9 +123,15 @@ def pack(rewriter: Rewriter, node: Node) -> list[Node] | None:
     pays = rows <= _MOST_PACKED_ROWS and not is_direct and graph.types[weight].size >= _LEAST_PACKED_SIZE
     if not pays or weight in rewriter.varying or not onednn.can_pack_for_linear():
         return None
-    packed = private_name(node, "packed")
+    flip = node.attributes["flip"]
+    packed = f"{weight}\0packed{flip:d}"  # once for all its readers
+    packing = (
+        []
+        if packed in rewriter.producers
+        else [fused("PackMatrix", node, [weight], [packed], flip=flip, rows=rows)]
+    )
     return [
-        fused("PackMatrix", node, [weight], [packed], flip=node.attributes["flip"], rows=rows),
+        *packing,
         replace(
             node, inputs=(x, packed, *bias), attributes={**node.attributes, "flip": False, "packed": True}
         ),
