@@ -82,6 +82,8 @@ def _tokens(
         given = np.full(mask.shape, settings.padding, flat.dtype if flat.size else np.int64)
         given[mask] = flat
     array = _array(name, given)
+    if array.dtype.kind == "U":
+        raise ModelError(f"{name} is text. Tokenize it, or give it to `stream` or `submit`.")
     if array.ndim != 2 or array.dtype.kind not in "iu" or not len(array):
         raise ModelError(
             f"{name} must be rows of token ids, and is {array.dtype} of shape {list(array.shape)}."
@@ -212,7 +214,7 @@ def _check_settings(model: TokenModel, settings: Settings, tokenizer: Tokenizer 
 def _flat(value: Any) -> Sequence[int]:
     if isinstance(value, list):
         return [token for item in value for token in _flat(item)]
-    return [] if value is None else [value]
+    return [value] if isinstance(value, int) else []
 
 
 def _max_length(model: TokenModel, settings: Settings, prompts: Prompts) -> int:

@@ -27,7 +27,7 @@ _UNSUPPORTED = {
 }
 _OBJECTS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
 # The settings whose tokens must be in the vocabulary.
-TOKEN_LISTS = ("forced_bos_token_id", "forced_eos_token_id", "bad_words_ids")
+TOKEN_LISTS = ("forced_bos_token_id", "forced_eos_token_id", "bad_words_ids", "sequence_bias")
 
 
 class Settings(BaseModel):
@@ -116,6 +116,10 @@ def read_settings(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Sett
     """`defaults` is the model's generation_config. As in transformers, None turns one of them off."""
     given = dict(given)
     config = given.pop("generation_config", None)
+    if config is not None and not isinstance(config, Mapping) and not hasattr(config, "to_diff_dict"):
+        raise ConfigError(
+            f"generation_config must be a GenerationConfig or a dict, not {type(config).__name__}."
+        )
     if config is not None:
         defaults = {**defaults, **(config if isinstance(config, Mapping) else config.to_diff_dict())}
     known = {
