@@ -41,7 +41,7 @@ def check_table(poptorch: Any, checkout: Path) -> str:
 
 
 def check_options(poptorch: Any, _: Path) -> str:
-    from support.poptorch_stand_in import cases
+    from support import poptorch_cases as cases
 
     import ipu_kit as ik
 
@@ -77,7 +77,8 @@ def check_progress(poptorch: Any, _: Path) -> str:
 
 
 def check_blocks(poptorch: Any, _: Path) -> str:
-    from support.poptorch_stand_in import cases, on_poptorch
+    from support import poptorch_cases as cases
+    from support.poptorch_host import on_poptorch
     from support.small_models import rows
 
     import ipu_kit as ik
@@ -91,7 +92,7 @@ def check_blocks(poptorch: Any, _: Path) -> str:
 
 
 def check_scope_settings(poptorch: Any, _: Path) -> str:
-    from support.poptorch_stand_in import on_poptorch
+    from support.poptorch_host import on_poptorch
     from support.small_models import mlp, rows
 
     from ipu_kit.testing import assert_matches_torch
@@ -110,7 +111,7 @@ def check_scope_settings(poptorch: Any, _: Path) -> str:
 
 def check_sessions(poptorch: Any, _: Path) -> str:
     import torch
-    from support.poptorch_stand_in import on_poptorch
+    from support.poptorch_host import on_poptorch
     from support.small_models import assert_same_state, eager_update, mlp, rows
 
     optimizers: list[Callable[[Any], Any]] = [
@@ -151,7 +152,7 @@ def require(condition: bool, message: str) -> None:
 def run_checks(checkout: Path) -> int:
     sys.path.insert(0, str(TESTS))
     warnings.filterwarnings("ignore", "poptorch.Options cannot hold")
-    poptorch = importlib.import_module("support.poptorch_stand_in.python_layer").load(checkout)
+    poptorch = importlib.import_module("support.poptorch_layer").load(checkout)
     for check in (
         check_table,
         check_options,

@@ -6,7 +6,7 @@ PopTorch finds both in its graph. Here they are followed through the torch funct
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -15,12 +15,13 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ipu_kit.capture.sites import source_line
-from ipu_kit.capture.tensors import tensors_in
+from ipu_kit.capture.tensors import map_tensors, tensors_in
 from ipu_kit.capture.trace.call import words
 from ipu_kit.capture.trace.writes import writes_first_argument
 from ipu_kit.poptorch.poptorch_core import Error, NotEmulatedError
 from ipu_kit.poptorch.stages import ExecutionStrategy, ShardedExecution
 from ipu_kit.strategy import NameScopeHelper
+from ipu_kit.strategy.scope_recorder import ACTIVE_RECORDER
 
 _LOSSES = words(
     "binary_cross_entropy binary_cross_entropy_with_logits cosine_embedding_loss cross_entropy cross_entropy_loss "
@@ -39,6 +40,19 @@ def isRunningOnIpu() -> bool:
 isDispatchTracing = isRunningOnIpu
 
 
+@contextmanager
+def scope(name: str = "", **settings: Any) -> Iterator[None]:
+    """A scope of the trace's own capture, even where the model has put another recorder in its place."""
+    trace = TRACE.get()
+    with ExitStack() as stack:
+        token = ACTIVE_RECORDER.set(trace and trace.recorder)
+        try:
+            stack.enter_context(NameScopeHelper(name, **settings))
+        finally:
+            ACTIVE_RECORDER.reset(token)
+        yield
+
+
 def createPoptorchError(msg: str) -> Error:
     return Error(msg)
 
@@ -52,7 +66,7 @@ rewrapModelIfNecessary = unwrapModelIfNecessary
 
 class Trace:
     def __init__(self, execution: ExecutionStrategy, training: bool) -> None:
-        self.training = training
+        self.training, self.recorder = training, ACTIVE_RECORDER.get()
         self.ipus: list[int] = [0]  # of each block, after the one where a model starts
         self.convolutions: int | None = None  # in the MultiConv that is open
         self.hook_names: dict[int, str] = {}  # A BeginBlock keeps the name of its first call.
@@ -79,7 +93,7 @@ class Trace:
         self.ipus.append(ipu)
         self._is_in_block = True
         # A cut lasts beyond its scope.
-        with NameScopeHelper(ipu=ipu, stage=None if isinstance(self._execution, ShardedExecution) else stage):
+        with scope(ipu=ipu, stage=None if isinstance(self._execution, ShardedExecution) else stage):
             pass
 
     def end_block(self) -> None:
@@ -100,8 +114,11 @@ class Trace:
         if name in _CONVOLUTIONS or name == "linear":
             if self.convolutions is not None:
                 self.convolutions += name != "linear"
-            if operands[0].dtype == torch.half:  # PopTorch casts the weights to the input's type.
-                result = result.half()
+            if {tensor.dtype for tensor in operands} == {torch.half, torch.float}:
+                # PopTorch casts the weights to the input's type.
+                cast = Tensor.half if operands[0].dtype == torch.half else Tensor.float
+                args, kwargs = map_tensors(cast, (tuple(args), kwargs))
+                result = getattr(torch.nn.functional, name)(*args, **kwargs)
         made = operands[:1] if name == "__setitem__" else list(tensors_in(result))
         if self._made_in_branch is not None:
             self._check_writes(name, operands, made, self._made_in_branch)

@@ -77,7 +77,7 @@ def batching(options: Options, training: bool) -> IpuStrategy:
         replicated_graph_count=options.replication_factor,
         gradient_reduction="sum" if is_summed else "mean",
         random_seed=options.toDict().get("random_seed"),
-        compilation_progress_logger=options._progress_bar or (lambda *_: None),
+        compilation_progress_logger=options._progress_bar,
     )
 
 

@@ -9,21 +9,21 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from ipu_kit.graph.ir import Graph, Scope
-from ipu_kit.poptorch._impl import TRACE
+from ipu_kit.graph.ir import Graph, Node, Scope
+from ipu_kit.poptorch._impl import TRACE, scope
 from ipu_kit.poptorch._utils import flattenTensorStructure
 from ipu_kit.poptorch.enums import MatMulSerializationMode, MultiConvPlanType, OverlapMode
 from ipu_kit.poptorch.ops import check_arguments
 from ipu_kit.poptorch.poptorch_core import Error, require, require_type
-from ipu_kit.strategy import NameScopeHelper
 
 _PROPORTION = "available_memory_proportion"
 _PLANNED = ("Conv", "ConvTranspose", "Gather", "GatherElements", "Gemm", "MatMul", "ScatterElements")
+_VIEWS = ("Cast", "Identity", "Reshape")
 
 
 def _marked(tensor: Tensor, **settings: Any) -> Tensor:
-    with NameScopeHelper(**settings):
-        return tensor.clone()
+    with scope(**settings):
+        return tensor.view_as(tensor)
 
 
 def recomputationCheckpoint(*tensors: Any) -> Any:
@@ -41,18 +41,27 @@ def set_available_memory(tensor: Tensor, available_memory_proportion: float) -> 
 
 
 def with_marks_applied(graph: Graph, *, uses_checkpoints: bool) -> Graph:
-    """A proportion is for the last planned operator before its mark. A checkpoint does not start recomputation."""
-    producers, changed = graph.producers(), {}
-    for mark in (node for node in graph.nodes if _PROPORTION in node.scope.settings):
-        node = producers.get(mark.inputs[0])
-        while node is not None and node.op not in _PLANNED:
+    """Each mark's setting moves to the operator that it is for. A checkpoint does not turn recomputation on."""
+    producers, scopes = graph.producers(), {}
+    for mark in graph.nodes:
+        settings = mark.scope.settings
+        if (
+            mark.op != "Reshape"
+            or mark.scope.name
+            or not mark.scope.parent
+            or not settings.keys() & {_PROPORTION, "recompute"}
+        ):
+            continue
+        scopes[mark] = mark.scope.parent
+        node: Node | None = mark
+        while node is not None and (
+            node.op not in _PLANNED if _PROPORTION in settings else node.op in _VIEWS
+        ):
             node = producers.get(node.inputs[0]) if node.inputs else None
-        if node is not None:
-            changed[node] = replace(node, scope=Scope("", node.scope, mark.scope.settings))
-    for node in () if uses_checkpoints else graph.nodes:
-        if node.scope.settings == {"recompute": True} and node.scope.parent and not node.scope.name:
-            changed[node] = replace(node, scope=node.scope.parent)
-    return replace(graph, nodes=[changed.get(node, node) for node in graph.nodes])
+        if node is not None and (uses_checkpoints or _PROPORTION in settings):
+            scopes[node] = Scope("", scopes.get(node, node.scope), settings)
+    nodes = [replace(node, scope=scopes[node]) if node in scopes else node for node in graph.nodes]
+    return replace(graph, nodes=nodes)
 
 
 def serializedMatMul(
@@ -73,7 +82,7 @@ def serializedMatMul(
             f"poptorch.serializedMatMul: the factor {factor} does not divide the {mode.value}, {size}."
         )
     has_weight = any(isinstance(each, torch.nn.Parameter) for each in (rhs, rhs._base))
-    with NameScopeHelper(serialize={"factor": factor, "mode": mode.value} if has_weight else None):
+    with scope(serialize={"factor": factor, "mode": mode.value} if has_weight else None):
         return torch.matmul(lhs, rhs)
 
 
@@ -91,10 +100,17 @@ def set_overlap_for_output(output_tensors: Any, mode: OverlapMode) -> Any:
     return _overlapped("output", output_tensors, mode)
 
 
-class NameScope(NameScopeHelper):
+class NameScope:
     def __init__(self, name: str) -> None:
         require_type(name, str, "NameScope")
-        super().__init__(name)
+        self.name = name
+
+    def __enter__(self) -> None:
+        self._scope = scope(self.name)
+        self._scope.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        self._scope.__exit__(None, None, None)
 
 
 class Attribute:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import json
 import os
+from collections.abc import Callable
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,13 @@ class ConfigFileError(Exception):
     pass
 
 
+class _NoProgressBar:
+    """The emulator's compile is too short for one."""
+
+    def __call__(self, progress: int, total: int) -> None:
+        pass
+
+
 class Options(PopartSetters):
     def __init__(self) -> None:
         super().__init__(
@@ -56,7 +64,7 @@ class Options(PopartSetters):
         self._precision, self._training = _PrecisionOptions(self._popart), _TrainingOptions(self._popart)
         self._tensor_locations = _TensorLocationOptions()
         self._execution_strategy: ExecutionStrategy = PipelinedExecution()
-        self._progress_bar: Any = None
+        self._progress_bar: Callable[[int, int], Any] = _NoProgressBar()
         self._show_compilation_progress_bar = self._module_namescope_enabled = True
         self._relax_optimizer_checks = False
         self._source_location_excludes: list[str] = []
@@ -232,6 +240,8 @@ class Options(PopartSetters):
         ):
             require(values.keys().isdisjoint(group), f"_Popart.set repeats {values.keys() & group.keys()}.")
             values.update(group)
+        if self._show_compilation_progress_bar:
+            values["compilation_progress_bar_fn"] = self._progress_bar
         return values
 
     def _shown(self) -> dict[str, Any]:

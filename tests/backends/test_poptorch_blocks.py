@@ -1,8 +1,9 @@
-"""What scopes become under PopTorch, read from the stand-in's trace, and what is refused with no SDK at all."""
+"""What scopes become under PopTorch, read from its emulation's graph, and what is refused with no SDK at all."""
 
 import pytest
 import torch
-from support.poptorch_stand_in import cases, installed, on_poptorch
+from support import poptorch_cases as cases
+from support.poptorch_host import installed, on_poptorch
 from support.small_models import Forward, mlp, rows
 from torch import nn
 
@@ -16,32 +17,45 @@ def traced():
 
     def run(model, inputs=None, **options):
         assert_matches_torch(model, inputs or rows(2), on_poptorch(**options), loss="cross_entropy")
-        return poptorch._machine.executors[-1]
+        return poptorch.machine.executors[-1]
 
     with installed() as poptorch:
         yield run
 
 
-def notes(executor, *kinds):
-    return [note for note in executor._notes if note.what in kinds]
+def products(executor):
+    return [node for node in executor.prepared.graph.nodes if node.op in ("Gemm", "MatMul")]
+
+
+def places(executor):
+    """The stage and the IPU of each linear layer, and of the loss."""
+    graph = executor.prepared.graph
+    return [
+        (node.placement.stage, node.placement.ipu)
+        for node in [*products(executor), graph.producers()[graph.loss]]
+    ]
+
+
+def scopes_with(nodes, setting):
+    return [(str(node.scope), node.settings[setting]) for node in nodes if setting in node.settings]
 
 
 @pytest.mark.parametrize("name", cases.PLACEMENTS)
 def test_cuts_become_blocks(traced, name):
     make, options, expected = cases.PLACEMENTS[name]
     executor = traced(make(), **options)
-    assert [(note.stage, note.ipu) for note in notes(executor, "addmm", "identity_loss")] == expected
+    assert places(executor) == expected
 
 
 def test_an_automatic_split_becomes_blocks(traced):
     executor = traced(mlp(), auto_split=True, num_ipus=2, **cases.PIPELINED)
-    assert {(note.stage, note.ipu) for note in notes(executor, "addmm")} == {(0, 0), (1, 1)}
+    assert set(places(executor)) == {(0, 0), (1, 1)}
 
 
 def test_scope_paths_become_name_scopes(traced):
     executor = traced(nn.Sequential(cases.layered(cases.in_blocks), cases.with_a_list()))
     expected = ["0/a", "0/middle/b", "0/c", "0/d", "1/layers/0", "1/layers/2"]
-    assert [note.scope for note in notes(executor, "addmm")] == expected
+    assert ["/".join(node.scope.path) for node in products(executor)] == expected
 
 
 @pytest.mark.parametrize(
@@ -52,7 +66,8 @@ def test_scope_paths_become_name_scopes(traced):
 def test_recompute_becomes_checkpoints(traced, options, mode):
     scopes = {**options.get("scopes", {}), "blocks.*": {"recompute": True}}
     executor = traced(mlp(), **{**options, "scopes": scopes})
-    assert [note.scope for note in notes(executor, "checkpoint")] == ["blocks/0", "blocks/1", "blocks/2"]
+    marked = dict(scopes_with(executor.prepared.graph.nodes, "recompute"))
+    assert [name[: len("blocks.0")] for name in marked] == ["blocks.0", "blocks.1", "blocks.2"]
     assert executor.options.toDict()["autoRecomputation"] == mode
 
 
@@ -64,10 +79,11 @@ def test_matmul_settings_reach_every_matmul_of_their_scope(traced):
         "2": {"available_memory_proportion": 0.1},
     }
     executor = traced(model, (torch.randn(2, 2, 6), rows(2)[1]), scopes=scopes)
-    serialized = notes(executor, "serialized")
-    assert [note.scope for note in serialized] == ["0/self_attn", "0/self_attn", "0/linear1", "0/linear2"]
-    assert {note.detail for note in serialized} == {("reducing_dim", 2)}
-    assert [(note.scope, note.detail) for note in notes(executor, "available_memory")] == [("2", 0.1)]
+    expected = ["0.self_attn", "0.self_attn", "0.linear1", "0.linear2"]
+    assert scopes_with(products(executor), "serialize") == [
+        (name, scopes["0"]["serialize"]) for name in expected
+    ]
+    assert scopes_with(products(executor), "available_memory_proportion") == [("2", 0.1)]
 
 
 def test_products_with_a_weight_are_serialized_however_they_are_written(traced):
@@ -76,13 +92,13 @@ def test_products_with_a_weight_are_serialized_however_they_are_written(traced):
         return (x @ x.T) @ x
 
     executor = traced(nn.Sequential(cases.layered(forward, "ab")), scopes={"0": {"serialize": 2}})
-    assert len(notes(executor, "serialized")) == 2
+    assert len(scopes_with(products(executor), "serialize")) == 2
 
 
 def test_precision_ends_with_its_module(traced):
     executor = traced(mlp(), scopes={"blocks": {"precision": "fp16"}, "blocks.1": {"precision": "fp32"}})
-    half, full = torch.float16, torch.float32
-    assert [note.detail for note in notes(executor, "addmm")] == [full, half, full, half, full]
+    types = [executor.prepared.graph.types[node.outputs[0]].dtype.name for node in products(executor)]
+    assert types == ["float32", "float16", "float32", "float16", "float32"]
 
 
 def test_a_block_of_the_models_own_is_an_error(traced):

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from support.poptorch_stand_in import installed, on_poptorch
+from support.poptorch_host import installed, native_error, on_poptorch
 from support.small_models import Forward, mlp, rows
 
 import ipu_kit as ik
@@ -22,7 +22,7 @@ def poptorch():
 
 @pytest.fixture
 def machine(poptorch):
-    return poptorch._machine
+    return poptorch.machine
 
 
 def test_without_the_sdk_the_emulator_stands_in_and_says_so():
@@ -52,7 +52,10 @@ def test_progress_rises_and_ends_at_the_total(machine):
 
 
 def test_running_out_of_memory_is_no_success(poptorch, machine):
-    machine.compile_error, heard = poptorch.Error("Out of memory on tile 3", "popart_exception"), []
+    machine.compile_error, heard = (
+        native_error(poptorch.Error, "Out of memory on tile 3", "popart_exception"),
+        [],
+    )
     with pytest.raises(ik.DeviceError, match=r"(?s)tile 3.*micro_batch_size"):
         on_poptorch(compilation_progress_logger=lambda done, total: heard.append(done)).build(mlp(), X)
     assert heard[-1] == 99 and machine.taken == 0
@@ -74,7 +77,7 @@ def test_an_offline_compile_serves_a_later_run_but_not_another_constant(machine,
     assert machine.taken == 0
     assert build(2, 0.2).cache_status.hit
     assert "constants" in build(3, 0.2).cache_status.reason
-    assert [executor._compiles for executor in machine.executors] == [1, 0, 1]
+    assert [executor.was_cached for executor in machine.executors] == [False, True, False]
 
 
 def test_busy_ipus_are_waited_for(machine, monkeypatch):
@@ -123,7 +126,7 @@ def test_without_popart_sessions_still_take_turns_but_cannot_wait(machine):
     ],
 )
 def test_errors_are_sorted_and_keep_their_text(poptorch, machine, name, kind, expected):
-    machine.step_error = getattr(poptorch, name)("tile 7 excepted", kind)
+    machine.step_error = native_error(getattr(poptorch, name), "tile 7 excepted", kind)
     with on_poptorch().build(mlp(), X) as session, pytest.raises(expected, match="tile 7 excepted") as caught:
         session.run(*X)
     assert caught.type is expected

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.poptorch_stand_in import on_poptorch
+from support.poptorch_host import on_poptorch
 from support.small_models import Forward, assert_same_state
 from torch import nn
 from torch.nn import functional

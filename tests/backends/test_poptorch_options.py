@@ -1,14 +1,15 @@
 """`to_poptorch`, against the keys and types of PopTorch's native parser."""
 
 import copy
-import inspect
 import pickle
 import sys
 import types
 
 import pytest
 import torch
-from support.poptorch_stand_in import cases, installed
+from support import poptorch_cases as cases
+from support.poptorch_host import installed
+from support.poptorch_layer import _native
 
 import ipu_kit as ik
 from ipu_kit.strategy import popart_types
@@ -28,7 +29,7 @@ def poptorch():
 def values(poptorch):
     def convert(training=True, **options):
         result = ik.IpuStrategy(**options).to_poptorch(training).toDict()
-        poptorch._native.parse_options(result)
+        _native.parse_options(result)
         return result
 
     return convert
@@ -102,7 +103,7 @@ def test_the_parser_takes_every_option_of_our_own(values):
 
 
 def test_every_popart_option_arrives_or_is_refused_by_name(values, poptorch):
-    known, plain, arrived = poptorch._native.API["backend_option_keys"]["types"], values(), set()
+    known, plain, arrived = _native.API["backend_option_keys"]["types"], values(), set()
     for path, options in cases.passed_through():
         try:
             found = values(**options)
@@ -196,40 +197,3 @@ def test_under_poprun_the_options_come_from_popdist(values, poptorch, monkeypatc
     assert values()["replication_factor"] == 4
     with pytest.raises(ik.ConfigError, match="poprun"):
         values(replicated_graph_count=2)
-
-
-def test_the_stand_in_has_only_poptorchs_names_and_signatures(poptorch):
-    api = poptorch._native.API
-
-    def assert_signature(function, parameters):
-        own = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
-        found = [(p.name, None if p.default is p.empty else repr(p.default)) for p in own]
-        assert found == [(p["name"], p.get("default")) for p in parameters], function
-
-    def members(name, kind):
-        entry = next(
-            (api["classes"][p + name] for p in ("", "options.", "optim.") if p + name in api["classes"]), {}
-        )
-        inherited = [members(base, kind) for base in entry.get("bases", ())]
-        own = entry.get(kind, {})
-        return {
-            key: table[key] if kind == "methods" else None for table in [*inherited, own] for key in table
-        }
-
-    modules = (poptorch, poptorch.options, poptorch.optim)
-    public = [value for module in modules for name, value in vars(module).items() if name[0] != "_"]
-    groups = [
-        type(getattr(poptorch.Options(), name))
-        for name in api["options_groups"].keys() - {"Jit", "Precision"}
-    ]
-    for value in {*filter(callable, public), *groups}:
-        name = value.__name__
-        if inspect.isfunction(value):
-            assert_signature(value, api["functions"][name]["parameters"])
-        elif name not in (*api["enums"], *api["native_exports"]):
-            methods, properties = members(name, "methods"), members(name, "properties")
-            assert methods, name
-            for member in vars(value):
-                is_dunder_in_use = member in ("__init__", "__call__") and member in methods and name[0] != "_"
-                if (member[0] != "_" and member not in (*properties, "step")) or is_dunder_in_use:
-                    assert_signature(getattr(value, member), methods[member])

@@ -1,4 +1,4 @@
-"""Sessions on the PopTorch stand-in, against eager PyTorch and against the PopART runtime."""
+"""Sessions on the PopTorch runtime, against eager PyTorch and against the PopART runtime."""
 
 import copy
 from collections import OrderedDict
@@ -6,7 +6,7 @@ from collections import OrderedDict
 import numpy as np
 import pytest
 import torch
-from support.poptorch_stand_in import installed, on_poptorch
+from support.poptorch_host import installed, on_poptorch
 from support.small_models import Forward, assert_same_state, eager_update, emulated, mlp, rows
 from torch import nn
 from torch.nn import functional
@@ -81,7 +81,7 @@ def test_the_exported_poptorch_state_is_the_one_that_poptorch_holds(poptorch):
     with train(on_poptorch(loss_scaling=32), mlp(), ik.Optimizer("momentum", lr=0.1)) as session:
         session.run(*rows(4))
         exported = session.optimizer_state_dict("poptorch")["ipu_state"]
-        assert_same_state(exported, poptorch._machine.executors[-1]._updater.state)
+        assert_same_state(exported, poptorch.machine.executors[-1]._optimizer.state_dict()["ipu_state"])
 
 
 @pytest.mark.parametrize("options", [{}, {"use_no_bias_optimizer": True, "max_weight_norm": 0.5}])
@@ -132,7 +132,7 @@ def test_a_poptorch_optimizer_is_honoured_and_left_alone(poptorch):
     model = mlp()
     optimizer = poptorch.optim.AdamW(model.parameters(), lr=0.01, loss_scaling=16.0, max_grad_norm=2.0)
     with train(on_poptorch(), model, optimizer):
-        native = poptorch._machine.executors[-1]._optimizer
+        native = poptorch.machine.executors[-1]._optimizer
     assert native is not optimizer
     assert (native.loss_scaling, native.max_grad_norm) == (16.0, 2.0)
 
@@ -168,7 +168,7 @@ def test_a_loss_that_holds_a_parameter_trains_it():
         assert_same_state(session.state_dict(), reference.state_dict())
 
 
-def test_inference_gives_what_popart_gives_and_leaves_the_inputs_alone():
+def test_inference_gives_what_popart_gives_and_writes_back_to_the_inputs():
     def forward(self, x, shift):
         scores = self.net(x.mul_(2)) + shift
         return OrderedDict(logits=scores, best=scores.argmax(1), columns=scores.T, total=scores.sum())
@@ -179,9 +179,10 @@ def test_inference_gives_what_popart_gives_and_leaves_the_inputs_alone():
         with runtime(micro_batch_size=2, accumulation_factor=2, replicated_graph_count=2).build(
             model, (x, 0.5)
         ) as session:
-            results.append([session.run(x), session.predict(x[:5])])
+            given = x.copy()
+            results.append([session.run(given), session.predict(x[:5].copy())])
+            np.testing.assert_array_equal(given, 2 * x)
     torch.testing.assert_close(*results)
-    np.testing.assert_array_equal(x, rows(8)[0])
 
 
 @pytest.mark.parametrize("loss", ["cross_entropy", "nll", "mse", "l1", "bce_with_logits"])
@@ -214,15 +215,18 @@ def test_assert_matches_torch_turns_dropout_off(poptorch):
         **{**PIPELINE, "scopes": {"2": {"ipu": 1}}}, micro_batch_size=2, batches_per_step=2
     )
     assert_matches_torch(model, (torch.randint(9, (6, 3)), rows(6)[1]), strategy, loss="cross_entropy")
-    assert len(poptorch._machine.executors) == 1
+    assert len(poptorch.machine.executors) == 1
 
 
 @pytest.mark.skipif(torch.__version__ < "2.2", reason="torch has no fp16 matmul on the CPU")
-def test_a_mixed_model_keeps_its_types():
+def test_a_mixed_model_keeps_its_types(poptorch):
     model = Forward(lambda m, x: m.head(m.body(x).float()), body=nn.Linear(6, 4).half(), head=nn.Linear(4, 2))
     x = rows(4)[0].half()
     with on_poptorch().build(model, (x,)) as session:
-        torch.testing.assert_close(session.run(x)["output"], model(x).detach())
+        # The body's results are fp16, which two libraries may round apart in the last place.
+        torch.testing.assert_close(session.run(x)["output"], model(x).detach(), atol=2**-10, rtol=0)
+        types = poptorch.machine.executors[-1]._session._prepared.graph.types
+        assert [types[name].dtype.name for name in ("body.weight", "head.weight")] == ["float16", "float32"]
 
 
 def test_fp16_follows_torch():
@@ -245,7 +249,7 @@ def test_a_run_with_dropout_resumes_exactly(options, tmp_path):
 
 
 def test_sessions_take_turns_on_one_ipu_and_lose_nothing(poptorch):
-    poptorch._machine.ipus = 1
+    poptorch.machine.ipus = 1
     model, reference = mlp(), mlp()
     ours, theirs = (OPTIMIZERS["adamw"](module.parameters()) for module in (model, reference))
     x = rows(4)[0]
@@ -259,7 +263,7 @@ def test_sessions_take_turns_on_one_ipu_and_lose_nothing(poptorch):
             inference.load_state_dict(training.state_dict())
             torch.testing.assert_close(inference.run(x)["output"], reference(x))
             training.load_optimizer_state_dict(training.optimizer_state_dict())
-    assert poptorch._machine.taken == 0
+    assert poptorch.machine.taken == 0
 
 
 def test_there_is_no_onnx_model():

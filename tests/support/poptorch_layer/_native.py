@@ -1,14 +1,9 @@
-"""PopTorch's enums and errors, and the checks of its native option parser, all driven by the API table."""
+"""PopTorch's errors, and the checks of its native option parser, all driven by the API table."""
 
-import enum
 import json
 from pathlib import Path
 
-API = json.loads((Path(__file__).parents[3] / "data" / "poptorch-api.json").read_text(encoding="utf-8"))
-ENUMS = {
-    name: getattr(enum, entry["base"].partition(".")[2])(name, entry["members"], module="poptorch")
-    for name, entry in API["enums"].items()
-}
+API = json.loads((Path(__file__).parents[2] / "data" / "poptorch-api.json").read_text(encoding="utf-8"))
 _KEYS = API["backend_option_keys"]
 _KINDS = {bool: "bool", float: "double", int: "uint64", str: "string", (dict, list, set, tuple): "container"}
 _LOCATION_KEYS = {

@@ -17,8 +17,8 @@ _MARKERS = ("end_ipu_block", "pop_name_scope", "push_name_scope")
 
 def load(checkout):
     package = sys.modules["poptorch"] = types.ModuleType("poptorch")
-    # Its own __init__.py has placeholders for the build. The stand-in lends the parser and the update rules.
-    package.__path__ = [str(checkout / "python"), str(Path(__file__).parent / "poptorch")]
+    # Its own __init__.py has placeholders for the build. This folder adds the parser and the update rules.
+    package.__path__ = [str(checkout / "python"), str(Path(__file__).parent)]
     package.__version__ = "3.4.0"
     native = importlib.import_module("poptorch._native")
     core = package.poptorch_core = sys.modules["poptorch.poptorch_core"] = _Core(native)
