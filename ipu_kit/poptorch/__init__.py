@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from ipu_kit.poptorch import (
+    _poplar_executor,  # noqa: F401
     enums,
     ops,
     optim,
@@ -16,7 +17,6 @@ from ipu_kit.poptorch import (
 )
 from ipu_kit.poptorch._impl import createPoptorchError, isRunningOnIpu
 from ipu_kit.poptorch._logging import setLogLevel
-from ipu_kit.poptorch._poplar_executor import PoplarExecutor, inferenceModel, load, trainingModel
 from ipu_kit.poptorch._tracing import registerPostCompileHook, registerPreCompileHook
 from ipu_kit.poptorch._utils import ICustomArgParser, registerCustomArgParser
 from ipu_kit.poptorch.blocks import BeginBlock, Block, BlockFunction, module_repr, removeBlocks
@@ -38,6 +38,7 @@ from ipu_kit.poptorch.enums import (
     SyncPattern,
     VariableRetrievalMode,
 )
+from ipu_kit.poptorch.executor import PoplarExecutor, inferenceModel, load, trainingModel
 from ipu_kit.poptorch.hints import (
     Attribute,
     MultiConv,

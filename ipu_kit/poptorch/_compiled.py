@@ -73,7 +73,7 @@ class Compiled:
                 if tracing.error is None or isinstance(tracing.error, IpuKitError):
                     raise
                 raise tracing.error from None
-            _warn_of_lacking_operators(captured)
+            _warn_of_lacking_operators(captured, list(tracing.trace.cpu_operands))
         graph, ipus = captured.graph, _strategy.ipus_of(captured.graph)
         strategy = _strategy.completed(strategy, options, ipus, training)
         if optimizer:
@@ -131,13 +131,13 @@ def _refuse_backward(*_: object, **__: object) -> None:
     raise Error("An executor's results have no backward(). A call of a trainingModel does the whole step.")
 
 
-def _warn_of_lacking_operators(captured: Captured) -> None:
+def _warn_of_lacking_operators(captured: Captured, cpu_operands: list[str]) -> None:
     module, example = captured.request.module, captured.example
     if module is None or example is None or captured.graph.problems:
         return
     problems = dispatch_problems(module, example, None, training=captured.graph.training, keep_modes=True)
-    if problems:
-        listed = "".join(f"\n- {replace(problem, fix='')}" for problem in problems)
+    if lines := [*(replace(problem, fix="") for problem in problems), *cpu_operands]:
+        listed = "".join(f"\n- {line}" for line in lines)
         warn(
             "This model runs here, but PopTorch would not compile it. ipu_kit's own runtime, IpuStrategy.build, "
             f"would run it on an IPU.{listed}"

@@ -35,6 +35,8 @@ def poptorch_class(optimizer: Any) -> Any:
         raise AssertionError(f"PopTorch runs the optimizers {names}, and not {type(optimizer).__name__}.")
     if any(group.get("amsgrad") for group in optimizer.param_groups):
         raise ValueError("PopTorch cannot run amsgrad=True.")
+    if getattr(optimizer, "use_tf_variant", False):
+        raise NotEmulatedError("RMSprop's use_tf_variant")
     return kind
 
 
@@ -114,7 +116,10 @@ class DeviceOptimizer:
         if new.loss_scaling != self.loss_scaling:
             self._check_change("loss_scaling", self.loss_scaling)
             session.loss_scaling = self.loss_scaling = new.loss_scaling
-        self._groups = new._groups
+        self._take(new._groups)
+
+    def _take(self, groups: list[dict[str, Any]]) -> None:
+        self._groups = groups
         for shadow, group in zip(self._shadow.param_groups, self._groups):
             shadow.update({name: group[name] for name in _STREAMED if name in group})
 
@@ -157,8 +162,29 @@ class DeviceOptimizer:
             }
         return {"learningRate": rate, "weightDecay": decay}
 
-    def write_state(self, session: Session, state: dict[str, Any]) -> None:
+    def _with_scalars(
+        self, group: dict[str, Any], saved: dict[str, Any], names: dict[int, str]
+    ) -> dict[str, Any]:
+        """The group with the rate and the decay that `ipu_param` has for it."""
+        scalars = own = self._scalars(group)
+        for key in own:
+            keys = (f"{key}___specific___{names[id(weight)]}" for weight in group["params"])
+            values = {float(saved[each]) for each in keys if each in saved}
+            if len(values) > 1:
+                raise NotEmulatedError(f"A state with several values of {key} within a parameter group")
+            if values - {float(torch.tensor(own[key]))}:
+                scalars = {**scalars, key: values.pop()}
+        if scalars is own:
+            return group
+        rate, decay = scalars.values()
+        if "scaledLearningRate0" in scalars:
+            rate *= float(saved.get("lossScaling_FLOAT", self.loss_scaling))
+            decay = (1 - decay) / rate if rate else group["weight_decay"]
+        return {**group, "lr": rate, "weight_decay": decay}
+
+    def write_state(self, session: Session, state: dict[str, Any], names: dict[int, str]) -> None:
         """What `state` leaves out stays as it is."""
+        self._take([self._with_scalars(group, state["ipu_param"], names) for group in self._groups])
         tensors, current = dict(state["ipu_state"]), session.optimizer_state_dict("poptorch")
         if self._is_automatic and _FACTOR in tensors:
             session.load_device_state_dict({"loss_scale_factor": float(tensors[_FACTOR]) * self.loss_scaling})

@@ -29,6 +29,12 @@ _LOSSES = words(
     "poisson_nll_loss smooth_l1_loss soft_margin_loss triplet_margin_loss triplet_margin_with_distance_loss"
 )
 _CONVOLUTIONS = words("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
+# Their results are on the IPU, whatever they are given. Other factories make tensors on the CPU.
+_ON_IPU = words(
+    "arange empty full full_like linspace logspace normal ones rand randint randn randperm range tensor to zeros "
+    "zeros_like"
+)
+_ACROSS_DEVICES = words("__getitem__ __setitem__ copy_ expand_as reshape_as to type_as view_as")
 
 TRACE: ContextVar[Trace | None] = ContextVar("ipu_kit_poptorch_trace", default=None)
 
@@ -71,6 +77,8 @@ class Trace:
         self.convolutions: int | None = None  # in the MultiConv that is open
         self.hook_names: dict[int, str] = {}  # A BeginBlock keeps the name of its first call.
         self.overlapped: dict[str, list[Tensor]] = {"input": [], "output": []}
+        self.cpu_operands: dict[str, None] = {}  # the calls that mix the two devices
+        self._on_ipu = WeakIdKeyDictionary()
         self._execution = execution
         self._stages: dict[str, int] = {}
         self._unnamed_blocks = 0
@@ -122,6 +130,7 @@ class Trace:
         made = operands[:1] if name == "__setitem__" else list(tensors_in(result))
         if self._made_in_branch is not None:
             self._check_writes(name, operands, made, self._made_in_branch)
+        self._follow_devices(name, operands, kwargs, made, varies)
         behind = self._behind_all(operands)
         if not self._is_in_block and varies(made) and not any(x is y for x in made for y in operands):
             behind |= {source_line() or name}
@@ -130,6 +139,18 @@ class Trace:
         if name in _LOSSES:
             self.mark_loss(result)
         return result
+
+    def note_on_ipu(self, tensors: Iterable[Tensor]) -> None:
+        self._on_ipu.update(dict.fromkeys(tensors, True))
+
+    def _follow_devices(
+        self, name: str, operands: list[Tensor], kwargs: Any, made: list[Tensor], varies: Callable[..., bool]
+    ) -> None:
+        on_cpu = [tensor for tensor in operands if tensor not in self._on_ipu and not varies([tensor])]
+        if on_cpu and len(on_cpu) < len(operands) and name not in _ACROSS_DEVICES:
+            self.cpu_operands[f"{source_line()}: {name}() is given a tensor that stays on the CPU."] = None
+        if len(on_cpu) < len(operands) or name in _ON_IPU or kwargs.get("device") is not None:
+            self.note_on_ipu(made)
 
     def mark_loss(self, loss: Tensor) -> None:
         behind = self._behind_all([loss])

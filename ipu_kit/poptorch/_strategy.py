@@ -200,6 +200,8 @@ def _buffer_faults(options: Options, graph: Graph) -> Iterator[tuple[str, str]]:
             "forward writes to buffers, which PopTorch cannot keep equal among replicas.",
             "If each replica may have its own, set broadcastBuffers(False).",
         )
+    elif updates(graph) and options.replication_factor > 1:
+        raise NotEmulatedError("A buffer that forward writes in each of several replicas")
     for name in options._Popart.options.get("updatableNamedBuffers", ()):
         if name not in graph.state:
             yield (

@@ -41,15 +41,27 @@ def registerPostCompileHook(hook: Callable[[], None]) -> RemovableHandle:
     return _register("after", hook)
 
 
+class _OverwriteContextManager:
+    """Classes whose `replace` patches a library for a compile, and whose `restore` undoes it."""
+
+    managers: dict[type, None] = {}
+
+    @classmethod
+    def registerSubsitutionManager(cls, type: type) -> None:
+        cls.managers[type] = None
+
+
 @contextmanager
 def compile_hooks() -> Iterator[None]:
-    for hook in _HOOKS["before"].values():
-        hook()
-    try:
-        yield
-    finally:
-        for hook in _HOOKS["after"].values():
+    with ExitStack() as stack:
+        for manager in (kind() for kind in _OverwriteContextManager.managers):
+            manager.replace()
+            stack.callback(manager.restore)
+        for hook in _HOOKS["before"].values():
             hook()
+        for hook in reversed(list(_HOOKS["after"].values())):
+            stack.callback(hook)
+        yield
 
 
 def shallow_copy(model: nn.Module, kind: type) -> nn.Module:
@@ -80,6 +92,7 @@ class Tracing:
         try:
             with ExitStack() as stack:
                 stack.enter_context(_frozen_attributes(module))
+                trace.note_on_ipu([*inputs.values(), *_held_tensors(module).values()])
                 stack.callback(TRACE.reset, TRACE.set(trace))
                 stack.callback(LISTENER.reset, LISTENER.set(trace.on_call))
                 args, kwargs = self._parameters.unbind(self._inputs.filled(inputs))
