@@ -74,6 +74,7 @@ class Compiled:
                     raise
                 raise tracing.error from None
             _warn_of_lacking_operators(captured, list(tracing.trace.cpu_operands))
+        tracing.apply_writes()
         graph, ipus = captured.graph, _strategy.ipus_of(captured.graph)
         strategy = _strategy.completed(strategy, options, ipus, training)
         if optimizer:

@@ -85,13 +85,21 @@ class Tracing:
         self.structure: Any = None  # what forward returns
         self.shapes: list[tuple[int, ...]] = []  # of its tensors
         self.error: Exception | None = None
+        self._copies: list[tuple[Tensor, Tensor]] = []
+
+    def apply_writes(self) -> None:
+        """PopTorch's one call of forward does write to the tensors that are plain attributes."""
+        for own, copy in self._copies:
+            if own.shape == copy.shape and not (own.is_meta or torch.equal(own, copy.to(own.dtype))):
+                own.detach().copy_(copy.detach())
+        self._copies = []
 
     def _forward(self, module: nn.Module, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         # A capture also runs forward untraced, for its checks.
         trace, is_traced = Trace(self._execution, self._training), torch.jit.is_tracing()
         try:
             with ExitStack() as stack:
-                stack.enter_context(_frozen_attributes(module))
+                copies = stack.enter_context(_frozen_attributes(module))
                 trace.note_on_ipu([*inputs.values(), *_held_tensors(module).values()])
                 stack.callback(TRACE.reset, TRACE.set(trace))
                 stack.callback(LISTENER.reset, LISTENER.set(trace.on_call))
@@ -107,6 +115,7 @@ class Tracing:
             raise
         if is_traced:
             self.trace, self.shapes = trace, [tuple(tensor.shape) for tensor in tensors]
+            self._copies = copies
             self.structure = reconstructTensorStructure(result, (_PLACEHOLDER for _ in tensors))
         outputs = {
             output_name(number): tensor.to(_NARROWED[tensor.dtype]) if tensor.dtype in _NARROWED else tensor
@@ -130,20 +139,21 @@ def _check_overlap(trace: Trace, ports: dict[str, list[Tensor]]) -> None:
 
 
 @contextmanager
-def _frozen_attributes(model: nn.Module) -> Iterator[None]:
-    """PopTorch runs forward once, so what it does to plain attributes does not carry over to the next call."""
+def _frozen_attributes(model: nn.Module) -> Iterator[list[tuple[Tensor, Tensor]]]:
+    """PopTorch runs forward once, so what it does to plain attributes does not carry over to the next call.
+
+    It yields each tensor among them, with the copy that forward gets in its place.
+    """
     before = {module: dict(vars(module)) for module in model.modules()}
     held = _held_tensors(model)
+    copies: list[tuple[Tensor, Tensor]] = []
     for attributes in map(vars, before):
-        attributes.update(
-            {
-                name: value.clone()
-                for name, value in attributes.items()
-                if type(value) is Tensor and not value.grad_fn
-            }
-        )
+        for name, value in attributes.items():
+            if type(value) is Tensor and not value.grad_fn:
+                attributes[name] = value.clone()
+                copies.append((value, attributes[name]))
     try:
-        yield
+        yield copies
     finally:
         for module, attributes in before.items():
             vars(module).clear()

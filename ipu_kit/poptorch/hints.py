@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,14 +17,18 @@ from ipu_kit.poptorch.enums import MatMulSerializationMode, MultiConvPlanType, O
 from ipu_kit.poptorch.ops import check_arguments
 from ipu_kit.poptorch.poptorch_core import Error, require, require_type
 
+_MARK = "poptorch_mark"
 _PROPORTION = "available_memory_proportion"
 _PLANNED = ("Conv", "ConvTranspose", "Gather", "GatherElements", "Gemm", "MatMul", "ScatterElements")
 _VIEWS = ("Cast", "Identity", "Reshape")
 
 
 def _marked(tensor: Tensor, **settings: Any) -> Tensor:
-    with scope(**settings):
-        return tensor.view_as(tensor)
+    """The product stands for the mark in the captured graph, where a copy or a view would leave no node."""
+    if not TRACE.get() or not tensor.is_floating_point():
+        return tensor
+    with scope(_MARK, **settings):
+        return tensor * 1.0
 
 
 def recomputationCheckpoint(*tensors: Any) -> Any:
@@ -42,26 +47,20 @@ def set_available_memory(tensor: Tensor, available_memory_proportion: float) -> 
 
 def with_marks_applied(graph: Graph, *, uses_checkpoints: bool) -> Graph:
     """Each mark's setting moves to the operator that it is for. A checkpoint does not turn recomputation on."""
-    producers, scopes = graph.producers(), {}
-    for mark in graph.nodes:
+    producers, changed = graph.producers(), {}
+    for mark in (node for node in graph.nodes if node.scope.name == _MARK):
         settings = mark.scope.settings
-        if (
-            mark.op != "Reshape"
-            or mark.scope.name
-            or not mark.scope.parent
-            or not settings.keys() & {_PROPORTION, "recompute"}
-        ):
-            continue
-        scopes[mark] = mark.scope.parent
+        changed[mark] = replace(mark, op="Identity", inputs=mark.inputs[:1], scope=mark.scope.chain()[-2])
         node: Node | None = mark
-        while node is not None and (
-            node.op not in _PLANNED if _PROPORTION in settings else node.op in _VIEWS
-        ):
+        while node is not None and not _takes(node, settings):
             node = producers.get(node.inputs[0]) if node.inputs else None
         if node is not None and (uses_checkpoints or _PROPORTION in settings):
-            scopes[node] = Scope("", scopes.get(node, node.scope), settings)
-    nodes = [replace(node, scope=scopes[node]) if node in scopes else node for node in graph.nodes]
-    return replace(graph, nodes=nodes)
+            changed[node] = replace(node, scope=Scope("", changed.get(node, node).scope, settings))
+    return replace(graph, nodes=[changed.get(node, node) for node in graph.nodes])
+
+
+def _takes(node: Node, settings: Mapping[str, Any]) -> bool:
+    return node.op in _PLANNED if _PROPORTION in settings else node.op not in _VIEWS and node.scope.name != _MARK
 
 
 def serializedMatMul(

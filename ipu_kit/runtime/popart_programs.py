@@ -29,9 +29,8 @@ def stop_at_first_session() -> None:
         *objective: Any,
     ) -> None:
         with reporting_errors():
-            construct(
-                session, model, flow, device, shapes, patterns, options, *objective
-            )  # PopART's own refusals
+            # First what PopART would refuse.
+            construct(session, model, flow, device, shapes, patterns, options, *objective)
             proto = onnx.load_from_string(model) if isinstance(model, bytes) else onnx.load(model)
             _set_outputs(proto.graph, flow.anchors(), *objective[:1])
             strategy = _strategy(options or emulator.SessionOptions(), flow.batchesPerStep(), device)
