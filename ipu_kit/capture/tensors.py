@@ -63,6 +63,8 @@ class _WatchedParameter(torch.nn.Parameter):
     pass
 
 
+# torch's errors name the classes of their arguments.
+_WatchedTensor.__name__, _WatchedParameter.__name__ = "Tensor", "Parameter"
 _WATCHED: dict[type, Any] = (
     {torch.Tensor: _WatchedTensor, torch.nn.Parameter: _WatchedParameter} if torch.__version__ < "2.2" else {}
 )

@@ -60,7 +60,9 @@ def with_marks_applied(graph: Graph, *, uses_checkpoints: bool) -> Graph:
 
 
 def _takes(node: Node, settings: Mapping[str, Any]) -> bool:
-    return node.op in _PLANNED if _PROPORTION in settings else node.op not in _VIEWS and node.scope.name != _MARK
+    return (
+        node.op in _PLANNED if _PROPORTION in settings else node.op not in _VIEWS and node.scope.name != _MARK
+    )
 
 
 def serializedMatMul(

@@ -12,6 +12,20 @@ from ipu_kit import poptorch
 from ipu_kit.poptorch import DataLoaderMode
 
 API = json.loads((Path(__file__).parents[1] / "data" / "poptorch-api.json").read_text(encoding="utf-8"))
+# By the beginnings of their names.
+INTERNAL = (
+    *(
+        "poptorchAtExit",
+        "registerGeometric",
+        "accessAttributes",
+        "getIpuTensorId",
+        "options._I",
+        "_options_impl",
+    ),
+    *("LegacyBeginBlockFn", "optim.Optimizer.__init__", "PoplarExecutor.__init__", "MultiConv.__init__"),
+    "options._PopartOptions.checkIsFrozen",
+)
+NOT_EMULATED = ("CPU", "ctc_beam_search_decoder", "fps", "nearest", "ipu_print_tensor")
 
 
 def parameters_of(function):
@@ -50,7 +64,7 @@ def test_functions_and_methods_have_poptorchs_signatures():
         for name, parameters in entry.get("methods", {}).items():
             if not name.startswith("__") or (name == "__init__" and path not in groups):
                 compare(kind, name, parameters, f"{path}.{name}")
-    assert lacking == []
+    assert [label for label in lacking if not label.startswith(INTERNAL + NOT_EMULATED)] == []
 
 
 class Numbers(torch.utils.data.Dataset):

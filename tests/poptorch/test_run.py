@@ -26,7 +26,7 @@ x = builder.addInputTensor(popart.TensorInfo("FLOAT", [2, 500]), "x")
 weight = builder.addInitializedInputTensor(np.ones((500, 300), np.float32), "weight")
 loss = builder.aiGraphcore.l1loss([builder.aiOnnx.matmul([x, weight])], 1.0)
 device = popart.DeviceManager().createIpuModelDevice({})
-popart.TrainingSession(builder.getModelProto(), popart.DataFlow(1, [loss]), loss, popart.Adam(), device)
+popart.TrainingSession(builder.getModelProto(), popart.DataFlow(1, [loss]), loss, popart.Adam({}), device)
 """
 WHOSE = "import importlib.util as u; print([u.find_spec(name).origin for name in ('popart', 'poptorch')])"
 
