@@ -61,7 +61,8 @@ def test_check_lists_every_problem_of_the_first_compile_and_stops(tmp_path):
 def test_a_popart_program_is_planned(tmp_path):
     result = run_process("run", "--plan", "--json", program(tmp_path, POPART_PROGRAM))
     (ipu,) = result.json["ipus"]
-    assert (ipu["weights"], ipu["optimizer_state"]) == (500 * 300 * 4, 500 * 300 * 8)
+    assert ipu["weights"] == 500 * 300 * 4
+    assert ipu["optimizer_state"] == 500 * 300 * 8 + 4  # Adam's two moments, and its count of steps
 
 
 def test_a_program_that_compiles_nothing_fails_the_check(tmp_path):

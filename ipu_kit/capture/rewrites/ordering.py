@@ -6,9 +6,10 @@ import math
 from typing import Any
 
 import torch
+from onnx import TensorProto
 from torch import Tensor
 
-from ipu_kit.capture.rewrites.table import REWRITES, in_fp32, rewrites
+from ipu_kit.capture.rewrites.table import REWRITES, OnnxOp, in_fp32, rewrites
 
 
 @rewrites("sort")
@@ -101,6 +102,18 @@ def searchsorted(
     return passed.sum(-1, dtype=torch.int32 if out_int32 else torch.int64)
 
 
+@rewrites("bucketize")
+def bucketize(input: Any, boundaries: Tensor, out_int32: bool = False, right: bool = False) -> Any:
+    """PopART's operator needs no tensor of every value against every boundary."""
+    if not isinstance(input, Tensor) or not boundaries.numel():
+        return searchsorted(boundaries, input, out_int32, right)
+    common = torch.promote_types(torch.promote_types(input.dtype, boundaries.dtype), torch.int32)
+    operands = [input.detach().to(common).reshape(-1), boundaries.detach().to(common)]
+    found = OnnxOp("ai.graphcore::Bucketize", operands, {"right": int(right)})
+    shaped = OnnxOp("Reshape", [found, list(input.shape)])
+    return OnnxOp("Cast", [shaped], {"to": TensorProto.INT32 if out_int32 else TensorProto.INT64})
+
+
 @rewrites("isin")
 def isin(elements: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False) -> Tensor:
     found = (torch.as_tensor(elements).unsqueeze(-1) == torch.as_tensor(test_elements).reshape(-1)).any(-1)
@@ -144,5 +157,4 @@ REWRITES.update(
     # A rank above 2048 does not fit fp16.
     quantile=in_fp32(lambda *args, **kwargs: _quantile(False, *args, **kwargs)),
     nanquantile=in_fp32(lambda *args, **kwargs: _quantile(True, *args, **kwargs)),
-    bucketize=lambda input, boundaries, **options: searchsorted(boundaries, input, **options),
 )
