@@ -42,6 +42,7 @@ def add_adapters(model: Any, section: Lora) -> None:
         raise ConfigError(
             f"model.lora: {str(error).rstrip('.')}. Choose target_modules from {', '.join(sorted(linear))}."
         ) from None
+    vars(model).pop("peft_config", None)  # With it, the model would pass for a PeftModel.
     for parameter in trained:
         parameter.requires_grad_(True)
 
@@ -62,7 +63,6 @@ def merge_adapters(model: Any) -> None:
             if isinstance(layer, adapter):
                 layer.merge()
                 setattr(holder, name, layer.get_base_layer())
-    vars(model).pop("peft_config", None)
 
 
 def with_new_adapters(

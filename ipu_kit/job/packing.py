@@ -145,8 +145,9 @@ def _classify(
 
     with ExitStack() as hooks:
         pooler = getattr(model.base_model, "pooler", None)
-        if pooler is None:
-            hooks.enter_context(model.base_model.register_forward_hook(replace_hidden))
+        if pooler is None or isinstance(pooler, torch.nn.Linear):  # ALBERT's is given the first token alone.
+            body = model.base_model if pooler is None else model.base_model.encoder
+            hooks.enter_context(body.register_forward_hook(replace_hidden))
         else:
             hooks.enter_context(pooler.register_forward_pre_hook(lambda _, args: (as_rows(args[0]),)))
         logits = own(model, **inputs, return_dict=True)["logits"]

@@ -218,7 +218,7 @@ class Data(_Buildable):
             raise ValueError("it has both text and features; keep one")
         if self.label in self.inputs:
             raise ValueError(f"it has {self.label!r} both as the label and as an input")
-        if len({name.casefold() for name in self.class_names}) < len(self.class_names):
+        if len(set(self.class_names)) < len(self.class_names):
             raise ValueError("its labels name a class twice")
         return self
 

@@ -23,6 +23,7 @@ from ipu_kit.graph.prune import prune
 from ipu_kit.graph.row_masks import mask_rows
 from ipu_kit.graph.streams import index_ranges
 from ipu_kit.optim.binding import BoundOptimizer
+from ipu_kit.prepare.layer_numbers import number_layers
 from ipu_kit.prepare.observe import add_scope_outputs
 from ipu_kit.prepare.poptorch_rules import poptorch_problems
 from ipu_kit.prepare.request import Request, check_loss
@@ -114,7 +115,7 @@ def lower(strategy: IpuStrategy, captured: Captured) -> Lowered:
         graph = lowering.lower(graph, custom_ops=strategy.custom_ops)
     graph = add_scope_outputs(graph, captured.request.observed_scopes)
     if strategy.runtime == "poptorch":
-        problems = poptorch_problems(strategy, graph, captured.optimizer)
+        problems = poptorch_problems(number_layers(strategy, graph)[0], graph, captured.optimizer)
         graph = replace(graph, problems=[*graph.problems, *problems])
     weighs_targets = captured.request.training and strategy.loss_normalization == "update"
     masks_rows = not graph.training and strategy.runtime != "poptorch"

@@ -18,6 +18,7 @@ from ipu_kit.optim.popart_optimizer import describe_for_popart
 from ipu_kit.optim.settings import StateSettings
 from ipu_kit.prepare.auto_split import resolve_auto_split
 from ipu_kit.prepare.frontend import Lowered, step_shape
+from ipu_kit.prepare.layer_numbers import number_layers
 from ipu_kit.prepare.observe import ObservedGradients, observe_gradients
 from ipu_kit.prepare.passes import run_passes
 from ipu_kit.prepare.state_rules import state_problems
@@ -74,9 +75,10 @@ class Prepared:
 
 
 def prepare(strategy: IpuStrategy, lowered: Lowered, processes: int = 1) -> Prepared:
+    strategy, layer_problems = number_layers(strategy, lowered.graph)
     resolved, split_problems = resolve_auto_split(strategy, lowered)
     graph = run_passes(resolved, lowered.session_graph, lowered.optimizer.spec if lowered.optimizer else None)
-    graph.problems += split_problems
+    graph.problems += layer_problems + split_problems
     mode = automatic_mode(graph, strategy.auto_recomputation, pipelined=strategy.enable_pipelining)
     if mode is not None:
         resolved = resolved.copy(auto_recomputation=mode)

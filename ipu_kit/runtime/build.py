@@ -122,7 +122,7 @@ def _step_size_problems(prepared: Prepared, memory: int) -> list[Problem]:
     needed = prepared.step.micro_batches * sum(graph.types[name].nbytes for name in tensors)
     if needed <= memory:
         return []
-    message = f"A step's inputs and outputs take {needed / 1e9:,.0f} GB, more than the host's memory."
+    message = f"A call's inputs and outputs take {needed / 1e9:,.0f} GB, more than the host's memory."
     return [Problem("config", message, f"Lower its rows, now {prepared.step}.")]
 
 

@@ -62,11 +62,11 @@ class _Input:
         if shape and self._shape and shape[1:] == self._shape[1:]:
             if self._shape[0] != self._step.rows:
                 return ModelError(
-                    f"The input {name!r} has {shape[0]} rows, but a step takes {self._shape[0]}: "
+                    f"The input {name!r} has {shape[0]} rows, but a call takes {self._shape[0]}: "
                     f"{self._step.micro_batches} micro-batches of {self.type.shape[0]}, joined along axis 0."
                 )
             return ModelError(
-                f"The input {name!r} has {shape[0]} rows, but a step takes {self._step}. Batch the data by "
+                f"The input {name!r} has {shape[0]} rows, but a call takes {self._step}. Batch the data by "
                 "session.samples_per_step with drop_last=True; in inference, `predict` takes any number."
             )
         return ModelError(

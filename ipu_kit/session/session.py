@@ -96,7 +96,7 @@ class Session:
 
     def __repr__(self) -> str:
         mode = "closed" if self._closed else "training" if self._optimizer else "inference"
-        return f"<ipu_kit.Session, {mode}, on {self.device}, {self.samples_per_step} samples per step>"
+        return f"<ipu_kit.Session, {mode}, on {self.device}, {self.samples_per_step} rows per call>"
 
     @property
     def onnx_model(self) -> ModelProto:

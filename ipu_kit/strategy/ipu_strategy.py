@@ -51,6 +51,7 @@ class IpuStrategy:
         enable_pipelining: bool
         enable_manual_shard: bool | None
         scopes: dict[str, Any]
+        layer_counts: dict[str, int]
         auto_split: bool
         chunks_per_ipu: int
         mesh: list[int] | None
@@ -141,6 +142,7 @@ class IpuStrategy:
     def _compared(self) -> dict[str, Any]:
         fields = StrategyOptions.model_fields
         changed = {name: value for name, value in self.to_dict().items() if value != fields[name].default}
+        changed.pop("layer_counts", None)  # It describes the model, which an equal strategy need not know.
         return {**changed, "scopes": list(self.scopes.items())}  # the later pattern wins, so order counts
 
     def __copy__(self) -> IpuStrategy:
@@ -270,7 +272,7 @@ class IpuStrategy:
         `layers`, `embedding` and `projection` are the scopes that the file speaks of; the defaults suit
         Hugging Face models. `options` are set on top. One warning names each key that cannot be honoured.
         """
-        config = read_config(source, pod_type)
+        config = read_config(source, pod_type, cls(**options).num_ipus)
         translation = Translation(config, training, layers, plain(num_layers), embedding, projection)
         strategy = cls(**translation.options)
         for pattern, settings in cls(**options).scopes.items():

@@ -10,7 +10,7 @@ from ipu_kit.errors import ConfigError
 from ipu_kit.strategy.optimum_schema import OptimumConfig
 
 # optimum knows each model's modules from its own code. These are the names that transformers uses.
-LAYERS = "**.{layer,layers,h,blocks}"
+LAYERS = "**.{layer,layers,h,block,blocks}"
 EMBEDDING = "**.{word_embeddings,wte,embed_tokens}"
 PROJECTION = "**.{lm_head,proj_out}"
 
@@ -24,6 +24,8 @@ _NOT_HONOURED = {
     "parallelize_kwargs": "these are arguments of optimum's own model classes",
     "explicit_ir_inference": "set PopART's explicit-IR options in popart_options",
     "execute_encoder_on_cpu_for_generation": "the whole model runs on the IPU",
+    "synthetic_data": "set syntheticDataMode in popart_options",
+    "compile_only": "set device to offline",
     "use_popdist": "PopDist is used exactly when the job is started by poprun",
 }
 
@@ -106,6 +108,8 @@ class Translation:
             if ipu and count:
                 self._scope(f"{self.layers or LAYERS}.{first}", ipu=ipu)
             first += count
+        if len(counts) > 1:
+            self.options["layer_counts"] = {self.layers or LAYERS: 0 if _WILDCARD in counts else first}
 
     def _memory(self, ipus: int) -> None:
         proportion = self._value("matmul_proportion")

@@ -10,15 +10,25 @@ from typing import Any, Dict, List, Literal, Optional, Union
 from pydantic import BaseModel, Field
 from typing_extensions import Annotated
 
-from ipu_kit.config.types import STRICT, Count, IpuCount, Proportion, expecting, plain
+from ipu_kit.config.types import INT32_MAX, STRICT, Count, IpuCount, Proportion, expecting, plain
 from ipu_kit.config.validation import reported, shown
 from ipu_kit.config.yaml import Document, file_error, parse_yaml, read_text
 from ipu_kit.errors import ConfigError, near_matches
 
 FILE_NAME = "ipu_config.json"
 # What transformers' base class writes into every config.
-_METADATA = ("_name_or_path", "_mode", "_commit_hash", "optimum_version", "transformers_version")
+_METADATA = ("_name_or_path", "_mode", "mode", "_commit_hash", "optimum_version", "transformers_version")
 
+# Keys that earlier releases wrote under another name.
+_RENAMED = {
+    "random_seed": "seed",
+    **{
+        f"training_{key}": key
+        for key in ("replication_factor", "layers_per_ipu", "ipus_per_replica", "matmul_proportion")
+    },
+}
+
+Factor = Annotated[int, Field(ge=0, le=INT32_MAX)]  # Earlier releases wrote 0 for no serialisation.
 LayerCounts = Annotated[List[Annotated[int, Field(ge=-1)]], Field(min_length=1)]
 Proportions = Annotated[
     Union[Proportion, Annotated[List[Proportion], Field(min_length=1)]],
@@ -42,10 +52,10 @@ class OptimumConfig(BaseModel):
     inference_ipus_per_replica: Optional[IpuCount] = None
     matmul_proportion: Proportions = 0.2
     inference_matmul_proportion: Optional[Proportions] = None
-    embedding_serialization_factor: Count = 1
-    inference_embedding_serialization_factor: Count = 1
-    projection_serialization_factor: Count = 1
-    inference_projection_serialization_factor: Count = 1
+    embedding_serialization_factor: Factor = 1
+    inference_embedding_serialization_factor: Factor = 1
+    projection_serialization_factor: Factor = 1
+    inference_projection_serialization_factor: Factor = 1
     optimizer_state_offchip: bool = False
     replicated_tensor_sharding: bool = False
     enable_half_partials: bool = True
@@ -67,13 +77,20 @@ class OptimumConfig(BaseModel):
     execute_encoder_on_cpu_for_generation: bool = False
     sharded_execution_for_inference: bool = False
     use_popdist: bool = False
+    synthetic_data: bool = False
+    compile_only: bool = False
 
 
-def read_config(source: str | os.PathLike[str] | Mapping[str, Any], pod_type: str | None) -> OptimumConfig:
+def read_config(
+    source: str | os.PathLike[str] | Mapping[str, Any], pod_type: str | None, num_ipus: int | None
+) -> OptimumConfig:
     """The config in a file, a folder or a dict, with values keyed by Pod size resolved."""
+    if pod_type is None and num_ipus is not None:
+        pod_type = f"pod{num_ipus}"
     document = None if isinstance(source, Mapping) else _read_json(source)
     data = plain(source) if document is None else document.data
     given = {key: _for_pod(key, value, pod_type) for key, value in data.items() if key not in _METADATA}
+    given.update({new: value for old, new in _RENAMED.items() if (value := given.pop(old, None)) is not None})
     with reported(OptimumConfig, document):
         return OptimumConfig.model_validate({key: value for key, value in given.items() if value is not None})
 
@@ -105,5 +122,5 @@ def _for_pod(key: str, value: Any, pod_type: str | None) -> Any:
     pods = [str(name) for name in value]
     raise ConfigError(
         f"{key} is keyed by Pod size, and has no value for {wanted!r}.{near_matches(wanted, pods)} "
-        f"Pass pod_type, one of {', '.join(pods)}."
+        f"Pass num_ipus, or pod_type, one of {', '.join(pods)}."
     )

@@ -11,15 +11,16 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, create_m
 from pydantic.json_schema import SkipJsonSchema, WithJsonSchema
 from typing_extensions import Annotated, TypedDict
 
-from ipu_kit.config.types import STRICT, Count, IpuCount, Positive, Proportion, Text, expecting, plain
+from ipu_kit.config.types import STRICT, Count, Index, IpuCount, Positive, Proportion, Text, expecting, plain
 from ipu_kit.config.validation import shown
 from ipu_kit.strategy.paddle_aliases import REFUSED_NAMES, alias_fields, flatten_groups
 from ipu_kit.strategy.popart_patterns import check_patterns
 from ipu_kit.strategy.popart_types import check_popart_options, enum_member
+from ipu_kit.strategy.scope_patterns import check_pattern
 from ipu_kit.strategy.scope_settings import Scopes
 
 # The options that are dicts, empty by default, which users may edit in place.
-MAPPING_OPTIONS = ("scopes", "popart_options", "patterns", "custom_ops")
+MAPPING_OPTIONS = ("scopes", "layer_counts", "popart_options", "patterns", "custom_ops")
 
 _STATE_TYPES = {"FLOAT": ("float", "fp32", "float32"), "FLOAT16": ("float16", "fp16", "half")}
 # What PopTorch, optimum and Graphcore's examples call our options.
@@ -117,6 +118,10 @@ class StrategyOptions(_PaddleAliases):
     enable_pipelining: bool = _option(False, "Overlap the stages; without it the IPUs take turns.")
     enable_manual_shard: Optional[bool] = _option(None, "If set, the placement must agree with it.")
     scopes: Scopes = _option({}, "Glob patterns on scope paths, and the settings of what they match.")
+    layer_counts: Dict[Annotated[str, AfterValidator(check_pattern)], Index] = _option(
+        {},
+        "Patterns of layer lists that `scopes` numbers as one list, and how many there must be, or 0 for any.",
+    )
     auto_split: bool = _option(False, "Choose the cuts between IPUs automatically.")
     chunks_per_ipu: IpuCount = _option(1, "Interleaved chunks that auto_split gives each IPU.")
     mesh: Optional[Annotated[List[IpuCount], Field(min_length=1)]] = _option(

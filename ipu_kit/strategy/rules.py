@@ -118,7 +118,7 @@ def _inference_depth(strategy: IpuStrategy, stages: int) -> Iterator[tuple[str, 
     length = StepShape.of(strategy).pipeline_length(training=False)
     if length < stages:
         yield (
-            f"A step has {length} micro-batch(es) (batches_per_step {batches} x "
+            f"A call has {length} micro-batch(es) (batches_per_step {batches} x "
             f"accumulation_factor {accumulation}), but {stages} pipeline stages need at least {stages}.",
             f"Set batches_per_step to {-(-stages // accumulation)} or more, or turn enable_pipelining off.",
         )

@@ -42,6 +42,8 @@ def arrays(split):
         ("t.csv", PLAIN.replace(",", ";").replace(".", ","), {"decimal": ","}),
         ("t.csv", PLAIN.encode("utf-16"), {"encoding": "utf-16"}),
         ("t.jsonl", "\n\n".join(map(json.dumps, RECORDS)).replace('"a": -3', '"A": -3'), {}),
+        ("t.csv", PLAIN.replace("2,cat", "2,\uff43\uff41\uff54."), {"labels": ["cat", "dog"]}),
+        ("t.csv", PLAIN.replace("dog", "Cat"), {"labels": ["cat", "Cat"]}),
         ("t.json", json.dumps(RECORDS, indent=1), {}),
     ],
 )

@@ -162,6 +162,7 @@ def test_perplexity_is_over_all_tokens_and_lora_starts_from_a_plain_run(tmp_path
     ]
     second = train(load_job(path, again))
     assert read_log(tmp_path / "second" / "metrics.jsonl")[0]["loss"] < first["loss"]
+    assert run_cli("generate", path, *again, "--prompt", "good", "--max-new-tokens", "2").code == 0
     meta = json.loads(Path(second["checkpoint"], "meta.json").read_text())
     assert all(".lora_" in name for name in meta["optimizer_parameters"])
 

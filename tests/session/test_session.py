@@ -91,7 +91,7 @@ def test_the_target_may_stand_anywhere_in_a_dict():
     [
         (
             lambda x, y: (x[:3], y[:3]),
-            r"3 rows, but a step takes 4 \(micro_batch_size 2 x accumulation_factor 2",
+            r"3 rows, but a call takes 4 \(micro_batch_size 2 x accumulation_factor 2",
         ),
         (lambda x, y: (x[:, :5], y), r"shape \[4, 5\].*built for \[4, 6\]"),
         (lambda x, y: (x, y.float()), "must be int64"),

@@ -1,6 +1,9 @@
 import json
+from collections import OrderedDict
 
 import pytest
+import torch
+from torch import nn
 
 from ipu_kit import ConfigError, IpuKitWarning, IpuStrategy
 from ipu_kit.strategy.rules import config_problems
@@ -134,3 +137,45 @@ def test_mistakes_are_named(tmp_path, text, keywords, message):
     (tmp_path / "c.json").write_text(text)
     with pytest.raises(ConfigError, match=message):
         IpuStrategy.from_optimum(tmp_path / "c.json", **keywords)
+
+
+def test_num_ipus_picks_the_pod():
+    assert IpuStrategy.from_optimum(CONFIG, num_ipus=16).replicated_graph_count == 4
+    assert IpuStrategy.from_optimum(CONFIG, num_ipus=8).replicated_graph_count == 2
+
+
+def test_files_of_earlier_releases():
+    old = {"training_layers_per_ipu": [1, 1], "layers_per_ipu": [-1], "random_seed": 3, "mode": "training"}
+    old.update(embedding_serialization_factor=0, projection_serialization_factor=0, synthetic_data=False)
+    assert IpuStrategy.from_optimum(old) == IpuStrategy.from_optimum({"layers_per_ipu": [1, 1], "seed": 3})
+
+
+def stack(count):
+    """Each layer has a list inside it, as in T5."""
+
+    def holding(name, modules):
+        return nn.Sequential(OrderedDict({name: nn.Sequential(*modules)}))
+
+    return holding("block", [holding("layer", [nn.Linear(4, 4), nn.Tanh()]) for _ in range(count)])
+
+
+@pytest.mark.parametrize(
+    ("counts", "expected"),
+    [([0, 3, 0, 2], [1, 1, 1, 3, 3]), ([2, 2, 1, 0], [0, 0, 1, 1, 2]), ([1, -1], [0, 1, 1, 1, 1])],
+)
+def test_layers_count_across_an_encoder_and_a_decoder(tmp_path, counts, expected):
+    model = nn.Sequential(OrderedDict(first=nn.Linear(4, 4), encoder=stack(3), decoder=stack(2)))
+    IpuStrategy.from_optimum({"layers_per_ipu": counts}, training=False, device="emulator").to_yaml(
+        tmp_path / "s.yaml"
+    )
+    with IpuStrategy.from_yaml(tmp_path / "s.yaml").build(model, torch.randn(1, 4)) as session:
+        nodes = [node for node in session.onnx_model.graph.node if node.op_type == "Tanh"]
+    assert [field.i for node in nodes for field in node.attribute if field.name == "__ipu_number"] == expected
+
+
+@pytest.mark.parametrize("layers", [None, "block"])
+@pytest.mark.parametrize("counts", [[2, 2], [2, 6]])
+def test_a_wrong_total_is_a_problem(counts, layers):
+    strategy = IpuStrategy.from_optimum({"layers_per_ipu": counts}, training=False, layers=layers)
+    (problem,) = strategy.check(stack(7), torch.randn(1, 4))
+    assert f"places {sum(counts)} layers, but the model has 7, in block" in problem.message

@@ -128,7 +128,7 @@ class PopartBackend:
         try:
             self._session.run(self._popart.PyStepIO(streams, {n: x for n, x in anchors.items() if x.size}))
         except Exception as error:
-            raise translate(self._popart, error, "The step") from error
+            raise translate(self._popart, error, "The run") from error
         return anchors
 
     def read(self, names: Collection[str]) -> dict[str, np.ndarray]:

@@ -56,7 +56,7 @@ class PoptorchBackend:
         self.attach()
         graph, count = self._prepared.graph, self._prepared.step.micro_batches
         inputs = self._forward.inputs([streams[port.tensor] for port in graph.inputs])
-        with poptorch_errors(self._poptorch, "The step"):
+        with poptorch_errors(self._poptorch, "The run"):
             outputs = self._executor(*inputs)
         results = {}
         for port, output in zip(graph.outputs, outputs):

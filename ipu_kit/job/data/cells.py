@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -19,6 +20,7 @@ from ipu_kit.job.schema import Data
 
 LABEL_NAMES = ("labels", "label", "targets", "target", "y")
 
+_log = logging.getLogger(__name__)
 _NUMBERS = {
     mark: re.compile(rf"[-+]?(\d+([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?\Z", re.ASCII) for mark in ".,"
 }
@@ -26,6 +28,7 @@ _FORMATTED_NUMBER = re.compile(r"[-+]?\d[\d.,' \u00a0\u202f]*[.,]\d+([eE][-+]?\d
 _MISSING = ("na", "n/a", "#n/a", "nan", "null")
 _ROWS_IN_A_BLOCK = 512
 _MOST_CLASSES = 100_000
+_ROWS_OF_A_COMMON_CLASS = 10
 
 
 def is_list(cell: Any) -> bool:
@@ -105,12 +108,25 @@ def survey_labels(table: Table, column: str, decimal: str) -> LabelSurvey:
         )
     if True in first:
         usual = {folded(word): word for word, _ in reversed(spellings.most_common())}
+        _warn_of_slips(table, spellings, usual)
         return LabelSurvey(words=[usual[word] for word in sorted(usual)])
     return (
         LabelSurvey(classes=int(largest) + 1)
         if all_whole and largest < _MOST_CLASSES
         else LabelSurvey(width=1)
     )
+
+
+def _warn_of_slips(table: Table, spellings: Counter[str], usual: Mapping[str, str]) -> None:
+    merged = [word for word in spellings if word != usual[folded(word)]]
+    if merged:
+        _log.warning(
+            "%s: the label %r counts as %r. If they are two classes, list all classes in data.labels",
+            *(table.key, merged[0], usual[folded(merged[0])]),
+        )
+    rare = [word for word in usual.values() if spellings[word] == 1]
+    if rare and max(spellings.values()) >= _ROWS_OF_A_COMMON_CLASS:
+        _log.warning("%s: only one row has the label %r. If that is a slip, correct it", table.key, rare[0])
 
 
 class LabelReader:
@@ -120,6 +136,7 @@ class LabelReader:
         self._table, self._decimal, self._names = table, section.decimal, section.class_names
         self.column, self.floats = column, floats
         self._numbers = {self._key(name): position for position, name in enumerate(self._names)}
+        self._exact = {name: position for position, name in enumerate(self._names)}
         self._own_names = table.class_names(column) if self._names else None
 
     def _key(self, cell: Any) -> str | float:
@@ -145,6 +162,8 @@ class LabelReader:
         return None if math.isnan(value) else value if self.floats else int(value)
 
     def _class_of(self, row: int, cell: Any) -> int | None:
+        if isinstance(cell, str) and cell in self._exact:
+            return self._exact[cell]
         key = self._key(cell)
         if self._own_names and isinstance(key, float):
             if not 0 <= key < len(self._own_names):  # `datasets` marks an unlabelled row with -1.

@@ -44,12 +44,16 @@ class Images:
     ) -> None:
         self._folder, self._name, self._prepare = folder, name, prepare
         self._numbers = {folded(label): position for position, label in enumerate(classes)}
+        self._numbers.update({label: position for position, label in enumerate(classes)})
         for label in folder.classes:
             if folded(label) not in self._numbers:
                 raise ConfigError(
                     f"{folder.key}: the subfolder {label!r} is not one of the classes {', '.join(classes[:20])}."
                     f"{near_matches(label, classes)} Rename it, or list all classes in data.labels."
                 )
+
+    def _class_of(self, label: str) -> int:
+        return self._numbers[label if label in self._numbers else folded(label)]
 
     def __len__(self) -> int:
         return len(self._folder.files)
@@ -65,7 +69,7 @@ class Images:
                 image = image.convert("RGB")
         except (OSError, SyntaxError, pillow.DecompressionBombError) as error:
             raise ConfigError(f"{key}: cannot read {self._folder.path / file}: {error}. Remove it.") from None
-        labels = {"labels": self._numbers[folded(file.parts[0])]} if self._folder.classes else {}
+        labels = {"labels": self._class_of(file.parts[0])} if self._folder.classes else {}
         return {self._name: self._prepare(image), **labels}
 
 

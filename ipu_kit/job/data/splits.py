@@ -205,13 +205,14 @@ class DatasetSplit(SampleSplit):
         seed_generators(self.seed, epoch, index)
         with blamed_on(f"{self.key}: sample {index}"):
             sample = self.dataset[index]
-        if hasattr(self.dataset, "column_names") and isinstance(sample, Mapping):
-            # A Hugging Face Dataset keeps its texts beside their tokens.
-            is_tokenised = "input_ids" in sample
-            return {
-                name: cell for name, cell in sample.items() if not (is_tokenised and isinstance(cell, str))
-            }
-        return sample
+        return without_texts(self.dataset, sample)
+
+
+def without_texts(dataset: Any, sample: Any) -> Any:
+    """A tokenised Hugging Face Dataset keeps its texts beside their tokens."""
+    if hasattr(dataset, "column_names") and isinstance(sample, Mapping) and "input_ids" in sample:
+        return {name: cell for name, cell in sample.items() if not isinstance(cell, str)}
+    return sample
 
 
 def seed_generators(*numbers: int) -> None:

@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 from ipu_kit.errors import ConfigError, ModelError
-from ipu_kit.job.data.splits import ENDLESS, SampleSplit, seed_generators
+from ipu_kit.job.data.splits import ENDLESS, SampleSplit, seed_generators, without_texts
 from ipu_kit.job.user_code import blamed_on
 
 _log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class StreamSplit(SampleSplit):
                 if not index:
                     raise ConfigError(f"{self.key} has no rows.")
                 return
-            yield sample
+            yield without_texts(iterable, sample)
 
     def _draw(self, index: int, epoch: int) -> Any:
         if epoch != self._epoch or index < self._next:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import json
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -23,7 +24,8 @@ _LONGEST_CELL = 1 << 26
 
 def folded(name: object) -> str:
     """A column's or a label's name, as it is compared."""
-    return " ".join(str(name).replace("_", " ").casefold().split())
+    text = " ".join(unicodedata.normalize("NFKC", str(name)).replace("_", " ").casefold().split())
+    return text.rstrip(".") or text
 
 
 def is_blank(cell: Any) -> bool:

@@ -93,7 +93,7 @@ def _timeline(plan: Plan) -> str:
         busy = _tag("span", f"{work / schedule.seconds:.0%} busy")
         rows.append((f"IPU {ipu}", _tag("div", _box("room", 0, 1), *boxes, css="track"), busy))
     count = f"{shown} of the {schedule.micro_batches}" if shown < schedule.micro_batches else f"All {shown}"
-    note = f"{count} micro-batches of {'an update' if plan.training else 'a step'}, with widths from FLOPs."
+    note = f"{count} micro-batches of {'an update' if plan.training else 'a call'}, with widths from FLOPs."
     return _section(
         "Pipeline timeline" if schedule.pipelined else "Timeline, without pipelining",
         _chart(rows, {}),
