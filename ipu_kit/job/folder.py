@@ -175,9 +175,6 @@ class RunFolder:
                 log.flush()
                 os.fsync(log.fileno())
 
-    def has_record(self, name: str, step: int) -> bool:
-        return any(record["step"] == step for record in self.records(name))
-
     def records(self, name: str) -> list[dict[str, Any]]:
         return [record for _, record in self._whole_lines(name)]
 

@@ -51,7 +51,7 @@ def infer(
         raise ConfigError("The job has no rows to run. Set data.eval, or give --input FILE.")
     checkpoint = choose_checkpoint(job, checkpoint)
     workload = Workload(job, trained_job(checkpoint))
-    build = workload.inference(rows and workload.data.from_file("--input", rows))
+    build = workload.inference(workload.data.from_file("--input", rows) if rows else None)
     build.split.require_end()
     refuse_overwriting(job, "--output", [output], also=[rows, checkpoint])
 

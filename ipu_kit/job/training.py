@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ipu_kit.errors import CheckpointError, ModelError
+from ipu_kit.errors import CheckpointError, IpuKitError, ModelError
 from ipu_kit.host.launch import current_launch
+from ipu_kit.job.best import Evaluations
 from ipu_kit.job.curves import Curves
 from ipu_kit.job.data.splits import ENDLESS, Batch
 from ipu_kit.job.evaluation import Evaluator, finite_metrics, require_metric
@@ -84,12 +85,8 @@ class _Trainer:
         self.always_non_finite = self._non_finite_weights()
         self.stop = StopRequest()
         self.stopped_by = ""  # the signal that all ranks have heard of
-        self.history: list[dict[str, Any]] = []  # the records of all evaluations so far
-        self.best: dict[str, Any] | None = None
-        self.metrics: tuple[int, dict[str, Any]] = (
-            -1,
-            {},
-        )  # the last that this process measured, with their step
+        self.evaluations = Evaluations(job.train, self.folder)
+        self.measured: dict[int, dict[str, Any]] = {}  # the last metrics of this process, by their step
 
     def restore(self, checkpoint: Path) -> None:
         self.session.load(checkpoint)
@@ -110,8 +107,7 @@ class _Trainer:
         state, device = self.state, self.session.device.kind
         with handling_stop_signals(self.stop):
             self.launch.on_first_rank(lambda: self._prepare_folder(overwrite))
-            self.history = self.launch.all_gather(self.folder.records(EVALUATIONS))[0]
-            self._choose_best()
+            self.evaluations.load()
             _log.info("training on %s: %d steps of %d rows", device, state.last_step, state.order.batch)
             if self._rows_left_over:
                 _log.info(
@@ -200,26 +196,7 @@ class _Trainer:
 
     @property
     def _stopped_early(self) -> bool:
-        patience, best = self.job.train.patience, self.best
-        if patience is None or best is None or self.session.step >= self.state.last_step:
-            return False
-        return sum(record["step"] > best["step"] for record in self.history) >= patience
-
-    def _is_better(self, record: dict[str, Any]) -> bool:
-        criterion = self.job.train.criterion
-        if criterion is None or criterion.metric not in record:
-            return False
-        return (
-            self.best is None or criterion.sign * (record[criterion.metric] - self.best[criterion.metric]) > 0
-        )
-
-    def _choose_best(self) -> None:
-        """From the log, so that a resumed run decides as an uninterrupted one does."""
-        saved = self.launch.all_gather(set(self.folder.checkpoints()))[0]
-        for record in self.history:
-            if record["step"] in saved and self._is_better(record):
-                self.best = record
-        self.launch.on_first_rank(lambda: self.folder.mark_best(self.best))
+        return self.evaluations.out_of_patience and self.session.step < self.state.last_step
 
     def _save(self) -> None:
         path = self.folder.checkpoint(self.session.step)
@@ -250,37 +227,41 @@ class _Trainer:
     def _evaluation_was_cut_short(self) -> bool:
         step = self.session.step
         due = 0 < step < self.state.last_step and self._evaluation_is_due()
-        return due and not self._gather(self.folder.has_record(EVALUATIONS, step))[0]
+        return due and not self.evaluations.has(step)
 
     def _evaluate(self) -> dict[str, Any]:
         """The metrics on the evaluation rows. Empty if there are none, or if a stop signal came."""
         if self.evaluator is None:
             return {}
         build, step = self.evaluator.build, self.session.step
-        if self.metrics[0] == step:
-            return self.metrics[1]
+        if step in self.measured:
+            return self.measured[step]
         tally = Tally.total(self._gather(self.evaluator.tally_own_rows(self.stop)))
-        metrics = finite_metrics(tally, build) if tally.rows == build.split.rows else {}
+        if tally.rows != build.split.rows:
+            return {}
+        try:
+            metrics = self._gather(finite_metrics(tally, build))[0]
+            if self.job.train.criterion:
+                require_metric(self.job.train.criterion, metrics)
+        except IpuKitError:
+            if build.measures.custom:  # A slip in the user's metric should not cost the steps so far.
+                self._save()
+            raise
         if metrics:
             _log.info("step %d, evaluation: %s", step, describe_metrics(metrics))
-            self.metrics = step, metrics
-            if all(record["step"] != step for record in self.history):
+            self.measured = {step: metrics}
+            if not self.evaluations.has(step):
                 self._record({"step": step, **metrics})
         return metrics
 
     def _record(self, record: dict[str, Any]) -> None:
         """A new best is saved before it is logged, and the old one stays until then."""
-        if self.job.train.criterion:
-            require_metric(self.job.train.criterion, {name: 0 for name in record if name != "step"})
-        is_better = self._is_better(record)
-        if is_better:
+        is_best = self.evaluations.is_new_best(record)
+        if is_best:
             self._save()
-        self.history.append(record)
-        if self.launch.rank == 0:
-            self.folder.append(EVALUATIONS, [record], durable=True)
-            self.curves.add(EVALUATIONS, record)
-        if is_better:
-            self._choose_best()
+        self.evaluations.add(record)
+        self.curves.add(EVALUATIONS, record)
+        if is_best:
             self._save()
 
     def _report(self, progress: Progress) -> dict[str, Any]:
@@ -303,7 +284,7 @@ class _Trainer:
         if self.build.split.summary:
             keys["data"] = {name: dict(build.split.summary) for name, build in builds.items()}
             keys["data"]["train"]["left_over"] = self._rows_left_over
-        if self.best:
-            keys["best"] = {**self.best, "checkpoint": str(self.folder.checkpoint(self.best["step"]))}
+        if best := self.evaluations.best:
+            keys["best"] = {**best, "checkpoint": str(self.folder.checkpoint(best["step"]))}
             keys["stopped_early"] = self._stopped_early
         return keys

@@ -130,7 +130,7 @@ def test_no_option_is_overlooked(poptorch):
     accl3_type max_weight_norm use_no_bias_optimizer max_grad_norm device target runtime attach_timeout
     compile_timeout compile_stall_warning cache_path profile_dir compilation_progress_logger popart_options
     patterns custom_ops dump_dir loss_normalization gradient_reduction keep_module_modes variable_loss_scaling
-    value_guards"""
+    layer_counts value_guards"""
     assert StrategyOptions.model_fields.keys() - ALIASES.keys() == set(handled.split())
 
 

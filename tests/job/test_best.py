@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support.cli import MODEL, read_log, write_job
+from support.ranks import on_ranks
 
 from ipu_kit.errors import CheckpointError, ConfigError
 from ipu_kit.job import infer, load_job, train
@@ -132,6 +133,24 @@ def test_frozen_weights_are_stored_once_and_move_with_the_run(tmp_path):
     shared.write_bytes(shared.read_bytes()[:-1] + b"?")
     with pytest.raises(CheckpointError, match="checksum differs"):
         read_checkpoint(last)
+
+
+def test_two_ranks_choose_one_best_and_share_the_frozen_weights(tmp_path):
+    keys = ["train.best=f1", "train.keep_last=1"]
+    single, path = (write_job(tmp_path / name, FROZEN) for name in ("one", "two"))
+    expected = train(load_job(single, [*keys, "strategy.replicated_graph_count=2"]))["best"]
+    first, second = on_ranks(2, tmp_path / "ranks", lambda _: train(load_job(path, keys))["best"])
+    assert first == second
+    weights = [read_checkpoint(best.pop("checkpoint")).weights for best in (first, expected)]
+    torch.testing.assert_close(*weights)
+    assert first == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_slip_in_a_custom_metric_costs_no_steps(tmp_path):
+    path = write_job(tmp_path, SCRIPTED, train=EARLY)
+    with pytest.raises(ConfigError, match="Did you mean 'score'"):
+        train(load_job(path, ["train.best=scor"]))
+    assert train(load_job(path), resume=True)["resumed_from"] == 6
 
 
 def test_a_checkpoint_with_frozen_weights_of_format_2_opens():

@@ -79,7 +79,7 @@ class Texts:
         self.count = 0
         for block in reader.blocks(self._rows(columns)):
             texts = [[cells[position] or "" for _, cells in block] for position in range(len(columns))]
-            cut = set()
+            cut: set[int] = set()
             if self.targets:
                 encoded, cut = self._encode({"text_target": texts.pop()})
                 self.targets.extend(encoded["input_ids"])
