@@ -112,6 +112,8 @@ def test_a_strategy_loads_neither_torch_nor_onnx():
         "ipu_kit.capture.bundle:Bundle",
         "ipu_kit.cli:main",
         "ipu_kit.hf:Trainer",
+        "ipu_kit.serving:Limits",
+        "ipu_kit.serving:Server",
         "ipu_kit.lightning:Strategy",
         "ipu_kit.emulator:InferenceSession",
         *(f"ipu_kit.generation:{name}" for name in ("GenerateOutput", "Request", "Tokenizer")),

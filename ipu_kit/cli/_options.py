@@ -22,6 +22,16 @@ from ipu_kit.job.signals import Stopped, handling_stop_signals
 Action = Callable[..., Report]
 
 
+checkpoint_option = click.option(
+    "--checkpoint",
+    type=click.Path(exists=True, path_type=Path),
+    help="A checkpoint, or a run's folder. Default: the job's run.",
+)
+forward_option = click.option(
+    "--forward", is_flag=True, help="Take the forward pass of a model that could generate text."
+)
+
+
 def reporting(action: Action) -> Callable[..., None]:
     """Add --json and --traceback to a function that returns a Report, and turn its errors into exit codes."""
 

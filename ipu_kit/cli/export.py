@@ -27,19 +27,28 @@ if TYPE_CHECKING:
 @click.option(
     "--format",
     "form",
-    type=click.Choice(["bundle", "hf"]),
+    type=click.Choice(["bundle", "hf", "popef"]),
     default="bundle",
-    help="A bundle (the default), or a folder for transformers' from_pretrained.",
+    help="A bundle (the default), a folder for transformers' from_pretrained, or an executable for Triton.",
 )
 @click.option(
     "--checkpoint",
     type=click.Path(exists=True, path_type=Path),
     help="A checkpoint, or a run's folder, to take the weights from. Default: the model's initial weights for a "
-    "bundle, and the job's run for hf.",
+    "bundle, and the job's run for the others.",
 )
 @click.option("--overwrite", is_flag=True, help="Replace the export that is in DIR.")
 def command(job: Job, output: Path, form: str, checkpoint: Path | None, overwrite: bool) -> Report:
-    """Write a bundle that runs without the model's code, or a Hugging Face folder."""
+    """Write a bundle that runs without the model's code, a Hugging Face folder, or a PopEF executable."""
+    if form == "popef":
+        from ipu_kit.job.inference import own_weights
+        from ipu_kit.job.popef_export import export_popef
+
+        result = export_popef(job, output, checkpoint=checkpoint, overwrite=overwrite)
+        weights = result["checkpoint"] or own_weights(job)
+        return Report(
+            result, f"Wrote {result['executable']} from {weights}, and {result['config']} for Triton."
+        )
     if form == "hf":
         from ipu_kit.job.hf_export import export_hf
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ipu_kit.cli._options import job_command
+from ipu_kit.cli._options import checkpoint_option, job_command
 from ipu_kit.cli._output import Report, print_now
 
 if TYPE_CHECKING:
@@ -21,11 +21,7 @@ if TYPE_CHECKING:
     "--max-new-tokens", metavar="N", type=click.IntRange(min=1), help="Default: the model's, or 20."
 )
 @click.option("--chat", is_flag=True, help="Take the prompt for a user's message, in the chat template.")
-@click.option(
-    "--checkpoint",
-    type=click.Path(exists=True, path_type=Path),
-    help="A checkpoint, or a run's folder. Default: the job's run.",
-)
+@checkpoint_option
 def command(job: Job, prompt: str, max_new_tokens: int | None, chat: bool, checkpoint: Path | None) -> Report:
     """Stream the text that the model writes for a prompt."""
     from ipu_kit.job.generating import open_generator

@@ -55,6 +55,8 @@ class Generator:
         )
         self.is_encoder_decoder = bool(model.sources)
         self.max_source_length = model.sources["input_ids"].size if "input_ids" in model.sources else None
+        # What an encoder takes in place of tokens, for one row. The main input comes first.
+        self.features = {} if "input_ids" in model.sources else dict(model.sources)
         self.generation_config = model.facts.generation_config
         self.tokenizer = tokenizer
         self._model, self._open_session = model, open_session
@@ -76,6 +78,11 @@ class Generator:
     def session(self) -> Session:
         """The compiled step, for `detach`, `load_state_dict`, `cache_status` and the like."""
         return self._scheduler.device.session
+
+    @property
+    def candidates(self) -> int | None:
+        """How many logits each row returns. None is all."""
+        return self._scheduler.device.sizes.candidates
 
     def close(self) -> None:
         """Give the IPUs up for good, and cancel every request."""

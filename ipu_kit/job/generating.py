@@ -83,15 +83,22 @@ def _has_tokenizer(folder: Path) -> bool:
     return any(path for pattern in ("token*", "vocab*", "*.model") for path in folder.glob(pattern))
 
 
-def open_generator(
-    job: Job, checkpoint: Path | None = None, **fallbacks: Any
-) -> tuple[Generator, Path | None]:
-    """With the weights that `infer` would take. `fallbacks` stand in for the keys that `generate` leaves out."""
+def open_generator(job: Job, checkpoint: Path | None = None) -> tuple[Generator, Path | None]:
+    """With the weights that `infer` would take."""
     checkpoint = choose_checkpoint(job, checkpoint)
     build = generator_build(Workload(job, generating=True))
-    arguments = {**fallbacks, **{name: value for name, value in build.arguments.items() if value is not None}}
-    if "tokenizer" not in arguments and not job.model.bundle and can_generate(arguments["model"]):
+    if (
+        build.arguments["tokenizer"] is None
+        and not job.model.bundle
+        and can_generate(build.arguments["model"])
+    ):
         raise ConfigError("The model has no tokenizer. Name one with generate.tokenizer.")
+    return start_generator(build, checkpoint), checkpoint
+
+
+def start_generator(build: GeneratorBuild, checkpoint: Path | None, **fallbacks: Any) -> Generator:
+    """`fallbacks` stand in for the keys that the section `generate` leaves out."""
+    arguments = {**fallbacks, **{name: value for name, value in build.arguments.items() if value is not None}}
     generator = build.strategy.build_generator(**arguments)
     if status := generator.session.cache_status:
         _log.info("cache %s", "hit" if status.hit else f"miss: {status.reason}")
@@ -101,4 +108,4 @@ def open_generator(
     except BaseException:
         generator.close()
         raise
-    return generator, checkpoint
+    return generator

@@ -60,6 +60,15 @@ def saved_config(section: Model) -> Any:
         return _transformers().AutoConfig.from_pretrained(section.hf, **_place(section))
 
 
+def saved_file(section: Model, name: str) -> str | None:
+    """The path of one of the model's files, if it has that."""
+    place = {key: value for key, value in _place(section).items() if key != "trust_remote_code"}
+    try:
+        return _transformers().utils.cached_file(section.hf, name, **place)
+    except OSError:
+        return None
+
+
 def generating_class(section: Model) -> str | None:
     saved = saved_config(section).architectures or ()
     return next(
@@ -70,6 +79,12 @@ def generating_class(section: Model) -> str | None:
 
 def classifier_class(section: Model) -> str | None:
     endings = ("ForSequenceClassification", "ForImageClassification")
+    return next((name for name in saved_config(section).architectures or () if name.endswith(endings)), None)
+
+
+def trained_head(section: Model) -> str | None:
+    """The class that the model was saved as, if that has a head for a task other than language modelling."""
+    endings = ("Classification", "ForQuestionAnswering")
     return next((name for name in saved_config(section).architectures or () if name.endswith(endings)), None)
 
 

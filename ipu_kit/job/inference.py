@@ -58,7 +58,7 @@ def infer(
     tally, count = Tally(), build.split.rows
     with build.open() as session:
         if checkpoint is not None:
-            _warn_of_another_model(job, session.load(checkpoint))
+            warn_of_another_model(job, session.load(checkpoint))
         with closing(predictions(session, build, tally, 0, count)) as stream:
             calls = -(-count // session.samples_per_step)
             parts = terminal_bar(iterable=stream, total=calls, unit="call", leave=False)
@@ -129,7 +129,7 @@ def choose_checkpoint(job: Job, named: Path | None) -> Path | None:
     return chosen
 
 
-def _warn_of_another_model(job: Job, extra: Mapping[str, Any]) -> None:
+def warn_of_another_model(job: Job, extra: Mapping[str, Any]) -> None:
     """Weights of the right shapes also load into a model with, say, another activation."""
     trained = saved_job(extra).get("model", {})
     if "factory" in trained and job.model.factory:

@@ -26,11 +26,10 @@ from ipu_kit.strategy.rules import config_problems
 _COMMAND_LINE = "command line"
 # Top-level keys that start like this only hold anchors.
 _ANCHOR_PREFIX = "x-"
+_INFERRING = ("infer", "generate", "serve", "bench")
 # The sections whose files a purpose may never open, and so does not ask for.
 _UNOPENED = {
-    "infer": ("data",),
-    "generate": ("data",),
-    "export": ("data",),
+    **dict.fromkeys([*_INFERRING, "export"], ("data",)),
     "read": ("model", "data", "loss"),
 }
 
@@ -101,7 +100,7 @@ def load_job(
         # `check` lists the broken rules beside the model's problems, if it gets that far.
         if problems or purpose not in ("check", "read"):
             rules = settings.broken_rules(
-                job, training=job.optimizer is not None and purpose not in ("infer", "generate")
+                job, training=job.optimizer is not None and purpose not in _INFERRING
             )
             problems += [replace(rule, source=document.source_of(rule.scope.split("."))) for rule in rules]
     raise_problems(sorted(problems, key=_line))

@@ -19,10 +19,12 @@ from ipu_kit.job.data.preview import Preview, preview, report_non_finite
 from ipu_kit.job.data.sources import Sources
 from ipu_kit.job.data.splits import Split, seed_generators
 from ipu_kit.job.data.text import PackedSplit, PaddedSplit
+from ipu_kit.job.hugging_face import trained_head
 from ipu_kit.job.metrics import Measures
 from ipu_kit.job.models import load_model, signature_of
 from ipu_kit.job.packing import packed_view
 from ipu_kit.job.schema import Job
+from ipu_kit.job.sentence_encoders import SentenceEncoder, read_sentence_encoder
 from ipu_kit.job.user_code import call_factory
 
 if TYPE_CHECKING:
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 _DEFAULT_MICRO_BATCH = 8
+_DEFAULT_LENGTH = 512  # tokens. Every row costs the whole length, and a model may allow many thousands.
 _MOST_REPEATED_BYTES = 1 << 26
 
 
@@ -73,6 +76,9 @@ class Workload:
             warn_if_changed(job.file)
         self.data = Sources(job.data, job.seed, by_steps=job.train.steps is not None)
         self.job, float_labels = settle(job, self.data, trained or {})
+        section = self.job.model
+        if section.hf and not (section.hf_class or job.has_rows or job.generate):  # No data chooses a head.
+            section.hf_class = "AutoModel" if self.sentences else trained_head(section)
         self._previews: dict[Split, Preview] = {}
         seed_generators(job.seed)
         self.model = load_model(
@@ -89,6 +95,25 @@ class Workload:
             strategy.micro_batch_size = self._signature.rows or _DEFAULT_MICRO_BATCH
         return strategy
 
+    @cached_property
+    def sentences(self) -> SentenceEncoder | None:
+        return read_sentence_encoder(self.job.model) if self.job.model.hf else None
+
+    @property
+    def takes_text(self) -> bool:
+        is_named = self.job.data.text or getattr(self.model, "main_input_name", "") == "input_ids"
+        return isinstance(self.model, torch.nn.Module) and bool(is_named)
+
+    def text_inference(self) -> Build:
+        """For texts that are yet to come, so with shapes from the tokenizer and the model, and no labels."""
+        form = self.data.encoder.text_format("classes")
+        usual = (self.sentences and self.sentences.max_length) or _DEFAULT_LENGTH
+        strategy = settings.evaluation_strategy(self.job, self.strategy)
+        example = form.example(strategy.micro_batch_size or 1, form.length or min(form.longest, usual))
+        return Build(
+            strategy, {"model": self.model, "inputs": example, "loss": None, "optimizer": None}, None
+        )
+
     def training(self) -> Build:
         if self.job.optimizer is None:
             raise ConfigError("optimizer: training needs one, such as {name: adamw, lr: 1e-3}.")
@@ -104,6 +129,8 @@ class Workload:
     def inference(self, split: Split | None = None) -> Build:
         """For `split`; by default the evaluation rows, else the training rows."""
         split = split or self.data.get("eval") or self.data.get("train")
+        if split is None and self.takes_text:
+            return self.text_inference()
         if isinstance(split, PackedSplit):
             split = PaddedSplit(split.texts)
         build = self._build(settings.evaluation_strategy(self.job, self.strategy), split, None)

@@ -36,13 +36,17 @@ class _Input:
         self._half = half
         self.port, self.type, self._step, self.ranges = port, type_, step, ranges
         shape = type_.shape
-        self._shape = (step.micro_batches * shape[0], *shape[1:]) if step.batched else shape
+        self.shape = (step.micro_batches * shape[0], *shape[1:]) if step.batched else shape
         self._kinds = _ACCEPTED_KINDS[type_.dtype.kind]
 
     def stream(self, array: np.ndarray) -> np.ndarray:
         """`array` as PopART needs it; the same memory if it is that already."""
-        if array.shape != self._shape:
+        if array.shape != self.shape:
             raise self._wrong_shape(array.shape)
+        self.check_values(array)
+        return converted(array, self.type.dtype)
+
+    def check_values(self, array: np.ndarray) -> None:
         if array.dtype.kind not in self._kinds:
             raise ModelError(
                 f"The input {self.port.name!r} must be {self.port.host_dtype}, as in the example, not {array.dtype}. "
@@ -52,17 +56,16 @@ class _Input:
             self._check_range(array)
         if problem := self._half.problem(self.port.tensor, f"The input {self.port.name!r}", array):
             raise_problems([problem])
-        return converted(array, self.type.dtype)
 
     def zeros(self) -> np.ndarray:
-        return np.zeros(self._shape, self.type.dtype)
+        return np.zeros(self.shape, self.type.dtype)
 
     def _wrong_shape(self, shape: tuple[int, ...]) -> ModelError:
         name = self.port.name
-        if shape and self._shape and shape[1:] == self._shape[1:]:
-            if self._shape[0] != self._step.rows:
+        if shape and self.shape and shape[1:] == self.shape[1:]:
+            if self.shape[0] != self._step.rows:
                 return ModelError(
-                    f"The input {name!r} has {shape[0]} rows, but a call takes {self._shape[0]}: "
+                    f"The input {name!r} has {shape[0]} rows, but a call takes {self.shape[0]}: "
                     f"{self._step.micro_batches} micro-batches of {self.type.shape[0]}, joined along axis 0."
                 )
             return ModelError(
@@ -70,7 +73,7 @@ class _Input:
                 "session.samples_per_step with drop_last=True; in inference, `predict` takes any number."
             )
         return ModelError(
-            f"The input {name!r} has shape {list(shape)}, but the session was built for {list(self._shape)}. "
+            f"The input {name!r} has shape {list(shape)}, but the session was built for {list(self.shape)}. "
             "Shapes are fixed on an IPU: pad the data, or build with an example of this shape."
         )
 
@@ -89,6 +92,7 @@ class _Input:
 @dataclass(frozen=True)
 class Output:
     port: Port
+    type: TensorType  # in one micro-batch
     batch_axis: int | None
     is_traced: bool  # if not, it may hold the rows somewhere although it has no `batch_axis`
     shape: tuple[int, ...]  # of what `run` returns
@@ -106,7 +110,7 @@ def _output(
         shape = (step.micro_batches * shape[0], *shape[1:]) if rows_first else (step.micro_batches, *shape)
     before_passes = next((each.tensor for each in lowered.outputs if each.name == port.name), "")
     mean = mean_behind(lowered, before_passes) if axis is None else None
-    return Output(port, axis, port.tensor in axes, shape, mean)
+    return Output(port, graph.types[port.tensor], axis, port.tensor in axes, shape, mean)
 
 
 class Batching:
@@ -179,9 +183,9 @@ class Batching:
                     return flat
         return {name: value}
 
-    def outputs_for(self, arrays: Mapping[str, np.ndarray]) -> list[Output]:
+    def outputs_for(self, given: Collection[str]) -> list[Output]:
         """All of them, or without the labels those that need none."""
-        return self._outputs_for(arrays) or []
+        return self._outputs_for(given) or []
 
     def _outputs_for(self, given: Collection[str]) -> list[Output] | None:
         """In inference, inputs may be left out if only the loss and other means depend on them."""

@@ -29,6 +29,7 @@ from ipu_kit.session.guards import GuardCheck
 from ipu_kit.session.loss_weights import LossWeights
 from ipu_kit.session.optimizer_state import OptimizerState
 from ipu_kit.session.predict import count_terms, predict
+from ipu_kit.session.signature import Signature
 from ipu_kit.session.weights import ModelWatch, Weights
 
 if TYPE_CHECKING:
@@ -107,6 +108,11 @@ class Session:
     def tensor_names(self) -> list[str]:
         """PopART's names for the tensors that `observe` takes after "tensor:"."""
         return list(named_tensors(self._prepared))
+
+    @functools.cached_property
+    def signature(self) -> Signature:
+        """The types and shapes of the inputs and outputs."""
+        return Signature(self._batching, is_stateful=self._weights.is_stateful)
 
     @property
     def loss_scaling(self) -> float | str:

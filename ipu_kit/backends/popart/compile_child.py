@@ -1,7 +1,7 @@
 """The process that compiles: `python -m ipu_kit.backends.popart.compile_child REQUEST.json`.
 
-It leaves the executable in the cache and PopART's progress lines on stderr. A failure is written beside the
-request, for the parent to raise.
+It leaves the executable in the cache or in a file, and PopART's progress lines on stderr. A failure is written
+beside the request, for the parent to raise.
 """
 
 from __future__ import annotations
@@ -42,10 +42,15 @@ def compile_session(
     return session
 
 
-def compile_offline(program: Program, model: Path, device: Device, cache: Path) -> None:
+def compile_offline(
+    program: Program, model: Path, device: Device, cache: Path | None, export: str | None = None
+) -> None:
+    """`export` is a PopEF file to write, with the weights."""
     popart = device.popart()
     with translated_errors(popart, "Compiling"):
-        compile_session(program, model, popart, _offline_target(device), cache)
+        session = compile_session(program, model, popart, _offline_target(device), cache)
+        if export is not None:
+            session.saveExecutable(export, savePopartMetadata=True, saveVariables=True)
 
 
 def _offline_target(device: Device) -> Any:
@@ -73,8 +78,11 @@ def main(request_file: Path) -> int:
     _end_with_parent()
     device = Device(**request["device"])
     device.popart().getLogger("devicex").setLevel("INFO")
+    cache = request["cache"] and Path(request["cache"])
     try:
-        compile_offline(Program(**request["program"]), Path(request["model"]), device, Path(request["cache"]))
+        compile_offline(
+            Program(**request["program"]), Path(request["model"]), device, cache, request["export"]
+        )
     except IpuKitError as error:
         failure = {"error": type(error).__name__, "message": str(error)}
         request_file.with_name(FAILURE_FILE).write_text(json.dumps(failure), encoding="utf-8")

@@ -43,12 +43,23 @@ for line in sys.stdin.buffer:
 
 
 def compile_in_child(
-    program: Program, model: Path, device: Device, cache: Path, progress: CompileProgress
+    program: Program,
+    model: Path,
+    device: Device,
+    cache: Path | None,
+    progress: CompileProgress,
+    export: Path | None = None,
 ) -> None:
-    """Compile into `cache`, holding no IPU. However this ends, no process is left."""
+    """Compile into `cache` or the file `export`, holding no IPU. However this ends, no process is left."""
     request = model.with_name("request.json")
-    fields = {"program": asdict(program), "device": asdict(device), "model": str(model), "cache": str(cache)}
-    request.write_text(json.dumps(fields), encoding="utf-8")
+    fields = {
+        "program": asdict(program),
+        "device": asdict(device),
+        "model": model,
+        "cache": cache,
+        "export": export,
+    }
+    request.write_text(json.dumps(fields, default=os.fspath), encoding="utf-8")
     search_path = os.pathsep.join(map(os.path.abspath, sys.path))
     child = subprocess.Popen(
         [sys.executable, "-m", compile_child.__name__, str(request)],

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ipu_kit.backends.executable import cache_key, cache_summary, describe_program
+from ipu_kit.backends.executable import Program, cache_key, cache_summary, describe_program
 from ipu_kit.backends.popart.compile_child import compile_offline, compile_session
 from ipu_kit.backends.popart.compile_watch import compile_in_child, following_emulator, relaying_log
 from ipu_kit.backends.popart.dump import dump_root, write_dump
@@ -22,6 +22,26 @@ from ipu_kit.host.faults import translated_errors
 from ipu_kit.host.launch import Launch
 from ipu_kit.host.progress import CompileProgress
 from ipu_kit.prepare.prepared import Prepared
+from ipu_kit.strategy import IpuStrategy
+
+
+def program_for(
+    prepared: Prepared, device: Device, launch: Launch, variables: Mapping[str, TensorType]
+) -> Program:
+    expected = {name: [str(type_.dtype), list(type_.shape)] for name, type_ in variables.items()}
+    return replace(describe_program(prepared, device, launch), variables=expected)
+
+
+def begin_compile(strategy: IpuStrategy, device: Device, model: Path, program: Program) -> CompileProgress:
+    """Write the dump if one is asked for."""
+    dumps = dump_root(strategy.dump_dir)
+    if dumps is not None:
+        write_dump(dumps, model, program, device.num_ipus)
+    return CompileProgress(
+        strategy.compilation_progress_logger,
+        timeout=strategy.compile_timeout,
+        stall_warning=strategy.compile_stall_warning,
+    )
 
 
 class Compiler:
@@ -36,8 +56,7 @@ class Compiler:
         variables: Mapping[str, TensorType],
     ) -> None:
         self._prepared, self._device, self._launch, self._model = prepared, device, launch, model
-        expected = {name: [str(type_.dtype), list(type_.shape)] for name, type_ in variables.items()}
-        self._program = replace(describe_program(prepared, device, launch), variables=expected)
+        self._program = program_for(prepared, device, launch, variables)
         self._cache: Path | None = None
         self.session: Any = None
         self.device_info: Any = None
@@ -45,14 +64,7 @@ class Compiler:
 
     def compile(self) -> None:
         strategy, device = self._prepared.strategy, self._device
-        progress = CompileProgress(
-            strategy.compilation_progress_logger,
-            timeout=strategy.compile_timeout,
-            stall_warning=strategy.compile_stall_warning,
-        )
-        dumps = dump_root(strategy.dump_dir)
-        if dumps is not None:
-            write_dump(dumps, self._model, self._program, device.num_ipus)
+        progress = begin_compile(strategy, device, self._model, self._program)
         root = self._cache_root()
         with progress, ExitStack() as stack:
             if root is None and not self._uses_child and device.kind != "offline":

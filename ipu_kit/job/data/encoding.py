@@ -209,7 +209,7 @@ class Encoder:
             raise table.error(
                 None, f"has no labels. Set data.label to one of {', '.join(table.columns[:20])}."
             )
-        texts = Texts(reader, columns, self._text_format(task))
+        texts = Texts(reader, columns, self.text_format(task))
         return PackedSplit(texts, job.seed) if data.pack and training else PaddedSplit(texts)
 
     def _is_unlabelled(self, table: Table, training: bool) -> bool:
@@ -217,7 +217,7 @@ class Encoder:
         has_labels = self._job.data.labels or label_column(table, self._job.data, needed=False)
         return self._job.optimizer is not None and not has_labels and (training or table.key == "data.eval")
 
-    def _text_format(self, task: Any) -> TextFormat:
+    def text_format(self, task: Any) -> TextFormat:
         tokenizer, names, length = self.tokenizer, self._signature.names, self._job.data.max_length
         longest = getattr(self._config, "max_position_embeddings", None) or _NO_LIMIT
         embeddings = getattr(getattr(self._model, "base_model", None), "embeddings", None)

@@ -42,6 +42,19 @@ class TextFormat:
     def labels_are_tokens(self) -> bool:
         return self.task in ("language", "next_token")
 
+    def example(self, rows: int, length: int) -> Batch:
+        """Made-up rows of unequal length, so that no shortcut for batches without padding is compiled in."""
+        ids = np.full((rows, length), self.tokenizer.pad_token_id, np.int64)
+        mask = np.zeros_like(ids)
+        for row in range(rows):
+            own = self.tokenizer(" ".join("a" * (1 + row % 2)))["input_ids"][:length]
+            ids[row, : len(own)], mask[row, : max(len(own), 1)] = own, 1
+        return {
+            self.ids_name: ids,
+            **({"token_type_ids": np.zeros_like(ids)} if self.takes_types else {}),
+            **({"attention_mask": mask} if self.takes_mask else {}),
+        }
+
 
 class _Sequences:
     """Lists of token ids, end to end in a file."""
