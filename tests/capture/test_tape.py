@@ -98,6 +98,16 @@ def test_is_tracing_in_the_capturing_thread_alone():
     assert seen == [False, True, True] and not is_tracing()
 
 
+def test_a_tracing_branch_may_take_a_size_for_a_tensor():
+    def forward(m, x):
+        half = torch.ceil(x.shape[1] / 2).long() if is_tracing() else 2
+        return x[:, :half] * 2
+
+    x = torch.randn(2, 3)
+    with emulated().build(Forward(forward), (x,)) as session:
+        torch.testing.assert_close(session.run(-x)["output"], -2 * x[:, :2])
+
+
 class _Gate(nn.Module):
     def forward(self, x):
         y = torch.zeros_like(x).add_(x).unsqueeze_(1)

@@ -12,6 +12,9 @@ import torch
 from ipu_kit.capture.findings import Refusal
 from ipu_kit.capture.tensors import patched
 
+# Under TorchScript's tracer a size is a tensor, so tracing branches give sizes to these.
+_TAKING_SIZES = ("ceil", "floor", "round", "sqrt")
+
 
 @contextmanager
 def as_if_tracing() -> Iterator[None]:
@@ -35,9 +38,19 @@ def as_if_tracing() -> Iterator[None]:
 
         return call
 
+    def taking_numbers(stock: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            is_number = args and isinstance(args[0], (int, float)) and threading.get_ident() == thread
+            return stock(torch.tensor(args[0]), *args[1:], **kwargs) if is_number else stock(*args, **kwargs)
+
+        return call
+
     with ExitStack() as stack:
         # Below `torch.jit.is_tracing`, so that a name imported from there sees it too.
         stack.enter_context(patched(torch._C, _is_tracing=is_tracing))
         for compiled in (torch._C.ScriptFunction, torch._C.ScriptMethod):
             stack.enter_context(patched(compiled, __call__=inlining(compiled.__call__)))
+        stack.enter_context(
+            patched(torch, **{name: taking_numbers(getattr(torch, name)) for name in _TAKING_SIZES})
+        )
         yield
