@@ -114,11 +114,12 @@ def _describe(detail: Mapping[str, Any], path: Sequence[Any], owners: list[Any],
         text = f"{detail['msg'][:1].lower()}{detail['msg'][1:]}, got {shown(value)}"
     if not text.endswith((".", "?")):
         text += "."
-    if isinstance(value, str) and _QUOTED_SCALAR.fullmatch(value) and kind != "literal_error":
-        text += " That is text: remove the quotes."
-    if kind == "literal_error" and isinstance(value, str):
-        choices = [str(arg) for type_ in types if get_origin(type_) is Literal for arg in get_args(type_)]
-        text += near_matches(value.lower(), choices)
+    choices = [arg for type_ in types if get_origin(type_) is Literal for arg in get_args(type_)]
+    if isinstance(value, str) and _QUOTED_SCALAR.fullmatch(value):
+        if kind != "literal_error" or value.lower() in (str(choice).lower() for choice in choices):
+            text += " That is text: remove the quotes."
+    elif kind == "literal_error" and isinstance(value, str):
+        text += near_matches(value.lower(), map(str, choices))
     return f"{name}: {text}" if name else text
 
 

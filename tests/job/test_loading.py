@@ -69,6 +69,7 @@ def test_all_problems_come_together_each_with_its_line(tmp_path):
         (["train.seed=1"], "strategy.random_seed"),
         (["train.output_dir="], "not a path"),
         (["format_version=2"], "format_version"),
+        (["format_version='1'"], "got '1'. That is text: remove the quotes."),
         (["epochs"], "no override"),
         (["train.epochs.x=1"], "has no key"),
         (["optimizer.groups=[]", "optimizer.groups.0.lr=1"], "no item 0"),
