@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ipu_kit.backends.custom_ops import custom_op_problems
-from ipu_kit.errors import ConfigError, Problem
+from ipu_kit.errors import ConfigError, Problem, warn
 from ipu_kit.graph.stages import ipus_used
 from ipu_kit.host.devices import device_problems, expects_emulator, requested_device
 from ipu_kit.host.engine_options import environment_options, target_options
 from ipu_kit.host.progress import check_logger
 from ipu_kit.prepare.prepared import Prepared, state_variables
-from ipu_kit.strategy.session_options import requested_values
+from ipu_kit.strategy.session_options import OUTER_SCHEDULE, requested_values
 
 
 def preflight_problems(prepared: Prepared) -> list[Problem]:
@@ -50,6 +50,13 @@ def _option_problems(prepared: Prepared) -> Iterator[Problem]:
         yield Problem("config", message, f"Use at most {rows}.")
     if prepared.optimizer is None:
         return
+    takes_norm = prepared.state_settings.merged_with(prepared.optimizer.spec).max_grad_norm is not None
+    overlaps = "Overlap" in values.get(OUTER_SCHEDULE, "") and values.get("enableOutlining", True)
+    if takes_norm and overlaps and prepared.strategy.enable_pipelining:
+        warn(
+            f"{OUTER_SCHEDULE} is {values[OUTER_SCHEDULE].rpartition('.')[2]}, and a pipeline that clips or observes "
+            "its gradient norm then often fails to compile, with a cycle in PopART's schedule. Leave it out."
+        )
     merges = values.get("mergeVarUpdate", "MergeVarUpdateType.Off") != "MergeVarUpdateType.Off"
     if merges and not graph.problems and state_variables(prepared):
         yield Problem(

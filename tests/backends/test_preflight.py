@@ -34,6 +34,15 @@ def test_options_that_lose_the_optimizers_state(name, value):
         assert [name in problem.message for problem in strategy.check(**arguments)] == [True] * count
 
 
+@pytest.mark.parametrize(("clip", "observe"), [(1.0, []), (None, ["grad_norm"])])
+def test_an_overlapping_schedule_with_a_norm_draws_a_warning(clip, observe):
+    options = {"accumulateOuterFragmentSettings": {"schedule": "OverlapCycleOptimized"}}
+    strategy, arguments = trial("pipeline", {"popart_options": options})
+    arguments.update(optimizer=ik.Optimizer("adamw"), observe=observe)
+    with pytest.warns(ik.IpuKitWarning, match="OverlapCycleOptimized.*cycle"):
+        assert strategy.copy(max_grad_norm=clip).check(**arguments) == []
+
+
 def test_the_emulator_refuses_them_too(tmp_path):
     def adam(**options):
         return training_session(emulator.Adam({"defaultLearningRate": (0.1, False)}), **options)
