@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ipu_kit.capture.bundle import Bundle, fit_to_example
 from ipu_kit.capture.example import Example, first_axes, read_example
+from ipu_kit.capture.nesting import flattened
 from ipu_kit.capture.onnx_model import capture_onnx
 from ipu_kit.capture.poptorch_dispatch import dispatch_problems
 from ipu_kit.capture.tensors import to_numpy
@@ -168,7 +169,9 @@ def _read_graph(strategy: IpuStrategy, request: Request, example: Example | None
     inputs: Any = None
     if example is not None:
         arrays = {
-            name: to_numpy(value, f"The input {name!r}") for name, value in example.model_values.items()
+            name: to_numpy(value, f"The input {name!r}")
+            for argument, given in example.model_values.items()
+            for name, value in (flattened({argument: given}) or {argument: given}).items()
         }
         inputs = list(arrays.values()) if example.positional else arrays
     return capture_onnx(

@@ -4,6 +4,7 @@ import copy
 from contextlib import nullcontext
 from dataclasses import dataclass
 
+import onnx.parser
 import pytest
 import torch
 from support.small_models import Forward, assert_same_state, emulated, mlp, rows
@@ -81,6 +82,15 @@ def test_nested_inputs_are_taken_by_position_by_name_or_flat():
         torch.testing.assert_close(session.run(dict(reversed(batch.items())), pair), expected)
         torch.testing.assert_close(session.predict(pair=pair, batch=batch), expected)
         torch.testing.assert_close(session.run(batch["x"], batch["y"], pair.left, *pair.right), expected)
+
+
+def test_an_onnx_model_takes_nested_inputs():
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 13]>
+        g (float[2] batch_x, float[2] batch_y_0) => (float[2] z) { z = Sub(batch_x, batch_y_0) }""")
+    batch = {"x": torch.rand(2), "y": [torch.rand(2)]}
+    for example in ({"batch": batch}, (batch,)):
+        with emulated().build(model, example) as session:
+            torch.testing.assert_close(session.run(batch)["z"], batch["x"] - batch["y"][0])
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
