@@ -44,8 +44,11 @@ class RowMask(TorchFunctionMode):
                 return function(args[0], labels, *args[2:], **kwargs)
             if function is not functional.ctc_loss:
                 return self._reduce(function(*args, **{**kwargs, "reduction": "none"}), reduction)
-        if function in _REDUCTIONS and len(args) == 1 and not kwargs and self._has_rows(args[0]):
-            return self._reduce(args[0], _REDUCTIONS[function])
+        if function in _REDUCTIONS and args and kwargs.keys() <= {"dim"} and self._has_rows(args[0]):
+            axis = args[1] if len(args) == 2 else kwargs.get("dim")
+            is_total = axis is None or (args[0].dim() == 1 and axis in (0, -1))
+            if is_total and len(args) <= 2:
+                return self._reduce(args[0], _REDUCTIONS[function])
         return function(*args, **kwargs)
 
     def _has_rows(self, tensor: Any) -> bool:

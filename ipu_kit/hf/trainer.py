@@ -88,7 +88,7 @@ class Trainer(transformers.Trainer):
             return torch.tensor(0.0)
         weight = 1.0 if self._loss_is_a_share(bool(numbers)) else 1 / len(self._waiting)
         batches, self._waiting = [replace(batch, weight=weight) for batch in self._waiting], []
-        step = self._turns.training(partial(self._build_training, batches[0]))
+        step = self._turns.training(self.optimizer, partial(self._build_training, batches[0]))
         _, returned = step.update(batches, self.args.gradient_accumulation_steps)
         self._grad_norm = returned.get("grad_norm", [None])[0]
         return returned["loss"].mean().float()
@@ -106,7 +106,7 @@ class Trainer(transformers.Trainer):
             self.strategy.copy(
                 random_seed=args.seed if seed is None else seed, loss_normalization="micro_batch"
             ),
-            max(args.train_batch_size, example.rows),
+            self._rows(args.train_batch_size, example),
             args.gradient_accumulation_steps,
             args.max_grad_norm or None,
         )
@@ -175,11 +175,19 @@ class Trainer(transformers.Trainer):
             results = {"loss": loss, "logits": logits}
             return flattened(results), results
 
-        rows = max(self.args.eval_batch_size, example.rows)
+        rows = self._rows(self.args.eval_batch_size, example)
         strategy = for_inference(self.strategy, rows, self.args.gradient_accumulation_steps)
         return DeviceStep(strategy, self.model, step, example)
 
     # Shapes.
+
+    @property
+    def _flattens(self) -> bool:
+        """Whether a batch is one row of texts, which the model tells apart only if it gets no mask."""
+        return isinstance(self.data_collator, transformers.DataCollatorWithFlattening)
+
+    def _rows(self, batch_size: int, example: Batch) -> int:
+        return example.rows if self._flattens else max(batch_size, example.rows)
 
     def _scan(self, dataloader: Iterable[Any]) -> Shapes:
         """Empty if the lengths are given, or if the data is a stream, which may not end or come again."""
@@ -193,7 +201,9 @@ class Trainer(transformers.Trainer):
             getattr(self.model, "config", None),
         )
         tokens = (getattr(holder, "pad_token_id", None) for holder in holders)
-        takes_mask = "attention_mask" in inspect.signature(self.model.forward).parameters
+        takes_mask = (
+            not self._flattens and "attention_mask" in inspect.signature(self.model.forward).parameters
+        )
         return Padding(shapes, next((token for token in tokens if token is not None), 0), takes_mask)
 
     # Checkpoints.

@@ -18,9 +18,11 @@ import torch
 import torchmetrics
 from torch import Tensor
 
+from ipu_kit.capture.deferred_items import DeferredItems
 from ipu_kit.capture.nesting import filled, flattened
 from ipu_kit.capture.row_mask import RowMask
-from ipu_kit.errors import ConfigError, ModelError, warn
+from ipu_kit.errors import ModelError, warn
+from ipu_kit.lightning.attributes import Settings, noting_results
 from ipu_kit.trainers.device_step import Tensors
 
 _METRIC_METHODS = ("forward", "update", "compute", "reset")
@@ -28,7 +30,6 @@ _METRIC_METHODS = ("forward", "update", "compute", "reset")
 _HOST_METRICS = tuple(
     f"torchmetrics.functional.{kind}" for kind in ("classification", "retrieval", "clustering")
 )
-_SETTINGS = (bool, int, float, str)
 
 
 class _Later:
@@ -89,14 +90,18 @@ class Script:
         self._module, self._method = module, method
         self._calls: list[_Call] = []
         self._values: dict[str, Any] = {}  # the calls' arguments, and what the step returned
-        self._settings: dict[str, Any] = {}  # the module's plain attributes that the step read
+        self._items: set[str] = set()  # the results that are Python numbers in eager PyTorch
+        self._settings = Settings(module, method)
         self._logged_numbers: set[str] = set()
 
     def record(self, arguments: list[Any], numbers: Tensors, mask: Tensor) -> Tensors:
-        with self._noting(numbers), RowMask(mask, flattened({"batch": arguments[0]}).values()):
+        deferred = DeferredItems(self._module)
+        with self._noting(numbers), RowMask(mask, flattened({"batch": arguments[0]}).values()), deferred:
             returned = getattr(self._module, self._method)(*arguments)
         self._values["returned"] = returned
-        results = {name: x.detach() for name, x in flattened(self._values).items() if isinstance(x, Tensor)}
+        tensors = {name: x for name, x in flattened(self._values).items() if isinstance(x, Tensor)}
+        self._items = {name for name, x in tensors.items() if any(x is item for item in deferred.items)}
+        results = {name: x.detach() for name, x in tensors.items()}
         if self._method != "training_step":
             return results or {"nothing": mask}
         loss = returned.get("loss") if isinstance(returned, Mapping) else returned
@@ -106,7 +111,7 @@ class Script:
 
     def replay(self, results: Tensors, rows: int) -> Any:
         """Make the calls with one batch's `results`, and return what the step does."""
-        values = filled(self._values, results)
+        values = filled(self._values, {**results, **{name: results[name].item() for name in self._items}})
         known: dict[int, Any] = {}
         for index, call in enumerate(self._calls):
             args, kwargs = _resolved(values[f"call{index}"], known)
@@ -115,13 +120,18 @@ class Script:
             known[id(call.result)] = call.function(*args, **kwargs)
         return _resolved(values["returned"], known)
 
+    def label(self, result: str) -> str:
+        """What the user calls one of the results."""
+        head, *rest = result.split("_", 2)
+        if not head.startswith("call"):
+            return "loss" if result == "returned" and self._method == "training_step" else result
+        args, function = self._values[head][0], self._calls[int(head[len("call") :])].function
+        if function == self._module.log_dict:
+            return rest[1].partition("_")[2]
+        return args[0] if args and function == self._module.log else "a value that the step keeps"
+
     def check_frozen_values(self) -> None:
-        for name, value in self._settings.items():
-            if vars(self._module).get(name) != value:
-                raise ConfigError(
-                    f"{self._method} was compiled with self.{name} = {value!r}, which has since changed. "
-                    "Compute it from self.current_epoch or self.global_step inside the step, or pass it in the batch."
-                )
+        self._settings.check()
         if self._logged_numbers:
             names, self._logged_numbers = ", ".join(map(repr, sorted(self._logged_numbers))), set()
             warn(
@@ -141,7 +151,6 @@ class Script:
     @contextmanager
     def _noting(self, numbers: Tensors) -> Iterator[None]:
         module = self._module
-        lists = [(value, len(value)) for value in vars(module).values() if isinstance(value, list)]
         with ExitStack() as patches:
             for name in ("log", "log_dict"):
                 patches.enter_context(
@@ -151,33 +160,9 @@ class Script:
                 patches.enter_context(patch.dict(table, {name: partial(self._note, function)}))
             for name in ("current_epoch", "global_step"):
                 patches.enter_context(patch.object(type(module.trainer), name, numbers[name]))
-            patches.enter_context(patch.object(type(module), "__getattribute__", self._reader()))
+            patches.enter_context(noting_results(module, self._note))
+            patches.enter_context(self._settings.watching())
             yield
-        for kept, length in lists:
-            for item in kept[length:]:
-                self._note(_Appending(module, next(k for k, v in vars(module).items() if v is kept)), item)
-            del kept[length:]
-
-    def _reader(self) -> Callable[[Any, str], Any]:
-        def read(module: torch.nn.Module, name: str) -> Any:
-            value = object.__getattribute__(module, name)
-            is_own = module is self._module and name in object.__getattribute__(module, "__dict__")
-            if is_own and isinstance(value, _SETTINGS) and name != "training" and not name.startswith("_"):
-                self._settings[name] = value
-            return value
-
-        return read
-
-
-@dataclass(frozen=True)
-class _Appending:
-    """By name, since hooks often replace the list instead of clearing it."""
-
-    module: Any
-    name: str
-
-    def __call__(self, item: Any) -> None:
-        getattr(self.module, self.name).append(item)
 
 
 def _metric_functions(module: torch.nn.Module) -> Iterator[tuple[dict[str, Any], str, Callable[..., Any]]]:

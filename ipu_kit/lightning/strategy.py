@@ -85,7 +85,9 @@ class Strategy(SingleDeviceStrategy):
         if not self._ends_update:
             return torch.tensor(float("nan"))
         batches, self._waiting = self._waiting, []
-        step = self._turns.training(partial(self._build_training, method_step, batches[0]))
+        step = self._turns.training(
+            self.optimizers[0], partial(self._build_training, method_step, batches[0])
+        )
         step.record.check_frozen_values()
         results, _ = step.update(batches, self._capacity)
         return [step.record.replay(own, batch.rows) for own, batch in zip(results, batches)][-1]
@@ -148,6 +150,11 @@ class Strategy(SingleDeviceStrategy):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         super().save_checkpoint({**checkpoint, _DEVICE_STATE: self._turns.device_state()}, *args, **kwargs)
+
+    def load_model_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._turns.finish_training()  # The learning-rate finder loads weights after it has trained.
+        self._turns.release()
+        super().load_model_state_dict(*args, **kwargs)
 
     def load_optimizer_state_dict(self, checkpoint: Any) -> None:
         super().load_optimizer_state_dict(checkpoint)

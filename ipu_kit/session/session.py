@@ -258,7 +258,7 @@ class Session:
             raise ConfigError(
                 "`sync` needs a torch model to write to. Use `state_dict` or `save` for this one."
             )
-        self._watch.warn_of_edits()
+        self._watch.warn_of_edits(by_value=True)
         self._weights.copy_into(self._module)
         self._watch.accept()
         if self._optimizer and not weights_only:

@@ -19,6 +19,7 @@ from ipu_kit.graph.updates import updates
 from ipu_kit.optim.state import listing
 
 _VALUES_IN_A_PART = 1 << 25
+_SAMPLED_VALUES = 1000  # of each parameter, to see whether it was edited
 
 
 class Weights:
@@ -244,12 +245,17 @@ class ModelWatch:
 
     def accept(self) -> None:
         """Take the model as it is now for what the session knows."""
-        self._writes = sum(map(_writes_so_far, self._parameters))
+        self._writes, self._values = sum(map(_writes_so_far, self._parameters)), self._sample()
 
-    def warn_of_edits(self) -> None:
-        known = self._writes
-        self.accept()
-        if self._writes != known:
+    def _sample(self) -> list[bytes]:
+        flat = (each.detach().flatten() for each in self._parameters if not each.is_meta)
+        return [x[:: len(x) // _SAMPLED_VALUES + 1].cpu().double().numpy().tobytes() for x in flat]
+
+    def warn_of_edits(self, *, by_value: bool = False) -> None:
+        """torch counts no write through `.data`. To find one `by_value` is too slow for every step."""
+        is_written = sum(map(_writes_so_far, self._parameters)) != self._writes
+        if is_written or (by_value and self._sample() != self._values):
+            self.accept()
             warn(
                 "The torch model's weights were changed after the session took them. The session keeps its own, "
                 "and `sync` writes those over the model's. To train on from the model's, call "

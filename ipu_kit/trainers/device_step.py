@@ -212,16 +212,22 @@ class DeviceStep:
                 (self._sums.add if is_sum else self._sums.discard)(name)
                 self._undecided.discard(name)
             elif not is_sum:
-                wrong.add(name)
+                wrong.add(getattr(self.record, "label", str)(name))
             elif len(cut) > 1 and name not in self._sums:
                 self._undecided.add(name)
         modules = self._module.modules()
         has_statistics = any(isinstance(each, torch.nn.modules.batchnorm._BatchNorm) for each in modules)
         if wrong or (has_statistics and self._trains and cut[-1].rows < self._size):
+            what = listing(map(repr, sorted(wrong))) if wrong else "the statistics of BatchNorm"
+            causes = {
+                f"cut into micro-batches of {self._size}": len(cut) > 1 and "leave micro_batch_size out",
+                "padded with copies of its rows": cut[-1].rows < self._size and "drop the last batch",
+                "padded to longer sequences": batch.unpadded and "pad all sequences to one length",
+            }
+            fixes = {cause: fix for cause, fix in causes.items() if fix}
             warn(
-                f"{batch.rows} rows run as {len(cut)} padded micro-batch(es) of {self._size}, which changes "
-                f"{listing(map(repr, sorted(wrong))) if wrong else 'the statistics of BatchNorm'}. To keep the results "
-                "exact, drop the last batch, pad all sequences to one length, and leave micro_batch_size out."
+                f"A batch of {batch.rows} rows is {' and '.join(fixes)}, which changes {what}. "
+                f"To keep the results exact, {' and '.join(map(str, fixes.values()))}."
             )
 
     def _too_many_rows(self, batches: Sequence[Batch], capacity: int) -> ConfigError:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ipu_kit.errors import warn
 from ipu_kit.trainers.device_step import DeviceStep
 
 _TRAINING = "training"
@@ -18,8 +19,16 @@ class Turns:
         self._attached: DeviceStep | None = None
         self._is_ahead = False  # whether the device has trained since the module last got the weights
         self._resumed: dict[str, Any] = {}
+        self._trained: list[int] = []  # the ids of the parameters that the training session updates
 
-    def training(self, build: Callable[[], DeviceStep]) -> DeviceStep:
+    def training(self, optimizer: Any, build: Callable[[], DeviceStep]) -> DeviceStep:
+        trained = [id(x) for group in optimizer.param_groups for x in group["params"] if x.requires_grad]
+        if _TRAINING in self._steps and trained != self._trained:
+            warn("Parameters were frozen or unfrozen, so the model is compiled again.")
+            self._resumed = self.device_state()
+            self.finish_training()
+            self.close()
+        self._trained = trained
         is_new = _TRAINING not in self._steps
         step = self._take(_TRAINING, build)
         if is_new and self._resumed:

@@ -152,6 +152,19 @@ def test_logs_weights_and_predictions_are_the_stock_trainers(case, tmp_path):
     np.testing.assert_array_equal(predicted.label_ids, expected.label_ids)
 
 
+@pytest.mark.filterwarnings("error::ipu_kit.IpuKitWarning")
+def test_flattened_texts_stay_apart(tmp_path):
+    def losses(strategy):
+        torch.manual_seed(0)
+        trained = trainer(language_model(), list, tmp_path, strategy, num_train_epochs=1, eval_strategy="no")
+        trained.model.config.use_cache = False
+        trained.data_collator = transformers.DataCollatorWithFlattening()
+        trained.train()
+        return history(trained)
+
+    np.testing.assert_allclose(losses(emulated()), losses(None), atol=2e-4 if OLD else 1e-4, rtol=0)
+
+
 class Kill(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         if state.global_step == 8:

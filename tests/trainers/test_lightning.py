@@ -123,21 +123,85 @@ def test_a_killed_run_resumes_exactly(tmp_path):
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), atol=0, rtol=0)
 
 
-def test_a_setting_that_was_compiled_in_may_not_change(tmp_path):
+@pytest.mark.parametrize(
+    ("change", "text"),
+    [
+        (lambda module: setattr(module, "penalty", 0.2), "self.penalty = 0.1"),
+        (lambda module: setattr(module.dropout, "p", 0.2), "self.dropout.p = 0.1"),
+        (lambda module: module.dropout.eval(), "self.dropout.training = True"),
+        (lambda module: module.hparams.update(scale=2), "self.hparams.scale = 1"),
+    ],
+)
+def test_a_setting_that_was_compiled_in_may_not_change(change, text, tmp_path):
     class Annealed(Classifier):
-        def on_train_epoch_end(self):
-            self.penalty *= 2
+        on_train_epoch_end = change
 
-    with pytest.raises(ik.ConfigError, match=r"self.penalty = 0.1"):
-        trainer(tmp_path, emulated()).fit(Annealed(), loader(4))
+        def forward(self, x):
+            return super().forward(x) * self.hparams.scale
+
+    module = Annealed(0.1)
+    module.hparams.scale = 1
+    with pytest.raises(ik.ConfigError, match=text):
+        trainer(tmp_path, emulated()).fit(module, loader(4))
+
+
+def test_a_total_in_an_attribute_is_an_error(tmp_path):
+    class Counting(Classifier):
+        def validation_step(self, batch):
+            self.penalty += self(batch[0]).sum() * 0
+
+    with pytest.raises(ik.ModelError, match=r"updates self\.penalty"):
+        trainer(tmp_path, emulated()).validate(Counting(), loader(4))
+
+
+@pytest.mark.filterwarnings("error::ipu_kit.IpuKitWarning")
+def test_items_and_what_a_step_keeps_are_lightnings(tmp_path):
+    class Keeping(Classifier):
+        def training_step(self, batch):
+            loss = self(batch[0]).square().sum(1).mean(dim=0)
+            self.log("loss", loss.item(), on_epoch=True)
+            self.kept.setdefault("losses", []).append(loss.item())
+            self.last = self(batch[0]).detach()
+            return loss
+
+    def run(strategy):
+        module, history = Keeping(), History()
+        module.kept = {}
+        trainer(tmp_path, strategy, history).fit(module, loader(7))
+        assert [type(loss) for loss in module.kept["losses"]] == [float] * 6
+        return history.lines, module.kept, module.last
+
+    torch.testing.assert_close(run(emulated()), run(None), atol=1e-4, rtol=0)
+
+
+def test_unfrozen_parameters_are_trained(tmp_path):
+    class Unfreezing(Classifier):
+        def on_train_epoch_start(self):
+            self.model.blocks.requires_grad_(self.current_epoch > 0)
+
+    ours, stock = Unfreezing(), Unfreezing()
+    trainer(tmp_path).fit(stock, loader(8), loader(4))
+    with pytest.warns(ik.IpuKitWarning, match="compiled again"):
+        trainer(tmp_path, emulated()).fit(ours, loader(8), loader(4))
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict(), atol=1e-4, rtol=0)
+
+
+def test_an_edit_through_data_draws_a_warning(tmp_path):
+    class Clamping(Classifier):
+        def on_train_batch_end(self, *_):
+            next(self.parameters()).data.clamp_(-0.01, 0.01)
+
+    with pytest.warns(ik.IpuKitWarning, match="weights were changed"):
+        trainer(tmp_path, emulated(), max_epochs=1).fit(Clamping(), loader(4))
 
 
 def test_padding_that_changes_the_loss_draws_a_warning(tmp_path):
     class Contrastive(Classifier):
         def training_step(self, batch):
+            self.log_dict({"peak_score": self(batch[0]).softmax(0).max()})
             return self(batch[0]).softmax(0).square().mean()
 
-    with pytest.warns(ik.IpuKitWarning, match="changes 'loss'"):
+    with pytest.warns(ik.IpuKitWarning, match="copies of its rows, which changes 'loss'.{2,5}'peak_score'"):
         trainer(tmp_path, emulated(), max_epochs=1).fit(Contrastive(), loader(7))
 
 
