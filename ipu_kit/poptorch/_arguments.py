@@ -36,7 +36,7 @@ class Parameters:
         return dict(bound.arguments)
 
     def unbind(self, arguments: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        bound = inspect.BoundArguments(self._signature, arguments)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self._signature, arguments)
         return bound.args, bound.kwargs
 
 

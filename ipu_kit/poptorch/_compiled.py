@@ -33,7 +33,8 @@ class Compiled:
     def __init__(
         self, model: nn.Module, options: Options, arguments: dict[str, Any], optimizer: DeviceOptimizer | None
     ) -> None:
-        self._options, self._optimizer = options, optimizer
+        self._options = options
+        self.optimizer = optimizer  # None also if it has nothing to train
         self._counts = (
             options.device_iterations,
             options.Training.gradient_accumulation,
@@ -47,33 +48,25 @@ class Compiled:
         self._ticks = {} if self.inputs.names else {TICK: torch.zeros(self._counts).flatten()}
         first_compile.stop_if_asked(strategy, captured)
         self.session = build(strategy, captured)
-        if optimizer:
-            optimizer.start(self.session)
+        if self.optimizer:
+            self.optimizer.start(self.session)
         if path := os.environ.get("POPTORCH_EXPORT_PROTO_FILE"):
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             Path(path).write_bytes(self.session.onnx_model.SerializeToString())
 
     def _capture(self) -> tuple[IpuStrategy, Captured]:
-        options, optimizer, tracing = self._options, self._optimizer, self._tracing
-        training = optimizer is not None
+        options, tracing = self._options, self._tracing
         raise_problems(_strategy.option_problems(options))
-        strategy = _strategy.batching(options, training)
-        request = Request(
-            tracing.module,
-            self.inputs.example or {TICK: torch.zeros(1)},
-            optimizer=optimizer and optimizer.for_session(),
-            outputs=["*"],
-            observe=[TENSOR + anchor[0] for anchor in options.anchored_tensors.values()],
-        )
+        strategy = _strategy.batching(options, tracing.trace.training)
         with compile_hooks():
-            try:
-                # The example is one micro-batch already, whichever axis the model takes for the batch.
-                captured = capture(IpuStrategy(keep_module_modes=True), request)
-            except IpuKitError:
-                if tracing.error is None or isinstance(tracing.error, IpuKitError):
-                    raise
-                raise tracing.error from None
+            captured = self._trace() if self.optimizer and self.optimizer.has_weights else None
+            if captured is None or not (tracing.has_gradient or captured.graph.problems):
+                if self.optimizer:
+                    warn("The loss depends on no weight that the optimizer trains, so a call changes none.")
+                self.optimizer = None
+                captured = self._trace()
             _warn_of_lacking_operators(captured, list(tracing.trace.cpu_operands))
+        optimizer, training = self.optimizer, self.optimizer is not None
         tracing.apply_writes()
         graph, ipus = captured.graph, _strategy.ipus_of(captured.graph)
         strategy = _strategy.completed(strategy, options, ipus, training)
@@ -86,6 +79,22 @@ class Compiled:
             "Pipeline" if strategy.enable_pipelining else "RecomputeAll"
         )
         return strategy, replace(captured, graph=with_marks_applied(graph, uses_checkpoints=uses_checkpoints))
+
+    def _trace(self) -> Captured:
+        request = Request(
+            self._tracing.module,
+            self.inputs.example or {TICK: torch.zeros(1)},
+            optimizer=self.optimizer and self.optimizer.for_session(),
+            outputs=["*"],
+            observe=[TENSOR + anchor[0] for anchor in self._options.anchored_tensors.values()],
+        )
+        try:
+            # The example is one micro-batch already, whichever axis the model takes for the batch.
+            return capture(IpuStrategy(keep_module_modes=True), request)
+        except IpuKitError:
+            if self._tracing.error is None or isinstance(self._tracing.error, IpuKitError):
+                raise
+            raise self._tracing.error from None
 
     def run(self, tensors: list[Tensor]) -> tuple[Any, dict[str, Tensor]]:
         """What forward returns, and the anchored tensors."""

@@ -49,7 +49,7 @@ class DeviceOptimizer:
         self._variable_attrs = copy.deepcopy(getattr(optimizer, "variable_attrs", None))
         self.loss_scaling = float(getattr(optimizer, "loss_scaling", 1.0))
         self._settings = {name: getattr(optimizer, name, default) for name, default in kind._OWN.items()}
-        self._groups = [
+        self._groups: list[dict[str, Any]] = [
             {key: float(value) if torch.is_tensor(value) else value for key, value in group.items()}
             for group in optimizer.param_groups
         ]
@@ -59,6 +59,10 @@ class DeviceOptimizer:
     @property
     def accumulates_in_half(self) -> bool:
         return self._settings["accum_type"] == torch.half and not self._settings.get("use_combined_accum")
+
+    @property
+    def has_weights(self) -> bool:
+        return any(weight.requires_grad for group in self._groups for weight in group["params"])
 
     def for_session(self) -> torch.optim.Optimizer:
         self._compiled_groups = self._groups
@@ -150,8 +154,8 @@ class DeviceOptimizer:
                 scalars.update(
                     {f"{key}___specific___{names[id(weight)]}": value for weight in group["params"]}
                 )
-        scalars = {name: torch.tensor(float(value)) for name, value in scalars.items()}
-        return {"ipu_state": state["ipu_state"], "ipu_param": scalars}
+        as_tensors = {name: torch.tensor(float(value)) for name, value in scalars.items()}
+        return {"ipu_state": state["ipu_state"], "ipu_param": as_tensors}
 
     def _scalars(self, group: dict[str, Any]) -> dict[str, float]:
         rate, decay = group["lr"], group["weight_decay"]

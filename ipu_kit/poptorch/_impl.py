@@ -51,7 +51,7 @@ def scope(name: str = "", **settings: Any) -> Iterator[None]:
     """A scope of the trace's own capture, even where the model has put another recorder in its place."""
     trace = TRACE.get()
     with ExitStack() as stack:
-        token = ACTIVE_RECORDER.set(trace and trace.recorder)
+        token = ACTIVE_RECORDER.set(trace.recorder if trace else None)
         try:
             stack.enter_context(NameScopeHelper(name, **settings))
         finally:

@@ -44,7 +44,7 @@ _LOCATION_SETTINGS = {
     "useIOTilesToLoad": ("location.loadTileSet", ("Compute", "IO")),
     "useIOTilesToStore": ("location.storageTileSet", ("Compute", "IO")),
 }
-_PYTHON_TYPES = {
+_PYTHON_TYPES: dict[str, Any] = {
     "bool": bool,
     "double": float,
     "uint64": int,

@@ -84,6 +84,7 @@ class Tracing:
         self.trace = Trace(execution, training)
         self.structure: Any = None  # what forward returns
         self.shapes: list[tuple[int, ...]] = []  # of its tensors
+        self.has_gradient = False  # the loss
         self.error: Exception | None = None
         self._copies: list[tuple[Tensor, Tensor]] = []
 
@@ -115,7 +116,7 @@ class Tracing:
             raise
         if is_traced:
             self.trace, self.shapes = trace, [tuple(tensor.shape) for tensor in tensors]
-            self._copies = copies
+            self._copies, self.has_gradient = copies, any(loss.requires_grad for loss in losses)
             self.structure = reconstructTensorStructure(result, (_PLACEHOLDER for _ in tensors))
         outputs = {
             output_name(number): tensor.to(_NARROWED[tensor.dtype]) if tensor.dtype in _NARROWED else tensor

@@ -121,8 +121,8 @@ class DataLoader(data.DataLoader):
         batches, count = super().__iter__(), self._batches_to_join
         if count == 1:
             return batches
-        groups: Iterator[list[Any]] = iter(lambda: list(itertools.islice(remaining, count)), [])
         remaining = (batch for batch in batches)  # torch's iterator must not be asked again at its end
+        groups: Iterator[list[Any]] = iter(lambda: list(itertools.islice(remaining, count)), [])
         return (_joined(group) for group in groups if len(group) == count or not self._drops_last)
 
 
@@ -201,6 +201,7 @@ class AsynchronousDataAccessor:
 
     def _batches(self) -> Iterator[Any]:
         source = self._dataset
+        batches: Iterator[Any]
         if not getattr(source, "num_workers", 0):
             batches = iter(data.DataLoader(_Iterated(source), batch_size=None, num_workers=1))
         else:

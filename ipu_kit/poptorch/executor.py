@@ -59,8 +59,10 @@ class PoplarExecutor:
             raise Error(
                 "An inferenceModel takes no gradientAccumulation. Use deviceIterations for more batches."
             )
-        # As in PopTorch, the top module's own attributes, its mode among them, are those of this moment.
-        self._user_model, self._model = model, shallow_copy(model, own_class(model))
+        # As in PopTorch, it is a copy of the top module that is compiled, with the mode and the trainer that it has
+        # now. Only an inference executor's own attributes lead to that copy.
+        self._model = shallow_copy(model, type(model))
+        self._user_model = model if training else self._model
         self._options, self._training, self._parameters = options, training, Parameters(model)
         self._compiled: Compiled | None = None
         self._is_attached = False
@@ -72,7 +74,7 @@ class PoplarExecutor:
         self._anchored: dict[str, Tensor] = {}
         self._compile_seconds = self._call_seconds = 0.0
         self._optimizer: Any = None
-        self._on_device: DeviceOptimizer | None = None
+        self._to_compile: DeviceOptimizer | None = None
         if training:
             self.setOptimizer(optimizer or optim.SGD(model.parameters(), lr=0.01))
             wrap(model, self)
@@ -104,6 +106,10 @@ class PoplarExecutor:
             raise Error("The model is not compiled: call it or its compile() first, as also after destroy().")
         return self._compiled.session
 
+    @property
+    def _device_optimizer(self) -> DeviceOptimizer | None:
+        return self._compiled.optimizer if self._compiled else None
+
     def compile(self, *args: Any, **kwargs: Any) -> None:
         if self._compiled is None:
             self._compile(self._parameters.bind(args, kwargs))
@@ -111,7 +117,7 @@ class PoplarExecutor:
     def _compile(self, arguments: dict[str, Any]) -> Compiled:
         start = time.perf_counter()
         with as_poptorch_errors():
-            self._compiled = Compiled(self._model, self._options, arguments, self._on_device)
+            self._compiled = Compiled(self._model, self._options, arguments, self._to_compile)
         self._compile_seconds = time.perf_counter() - start
         self._is_attached, self._followed = not is_offline(self._options), self._trainers_copy()
         if isinstance(self._optimizer, optim.Optimizer) and self._is_attached:
@@ -193,16 +199,16 @@ class PoplarExecutor:
         if not self._training:
             raise Error("An inferenceModel has no optimizer.")
         new = DeviceOptimizer(optimizer, scales_automatically(self._options))
-        if self._compiled and self._on_device:
+        if self._device_optimizer:
             if optimizer is not self._optimizer:
                 self._read_optimizer_state()
             with as_poptorch_errors():
-                self._on_device.update(new, self._session)
+                self._device_optimizer.update(new, self._session)
         else:
-            self._on_device = new
             if new.accumulates_in_half:
                 averaging = {"meanAccumulationAndReplicationReductionStrategy": MeanReductionStrategy.Running}
                 self._options.Training._values.update(averaging)
+        self._to_compile = new
         if isinstance(self._optimizer, optim.Optimizer):
             self._optimizer._read_device = None
         if isinstance(optimizer, optim.Optimizer):
@@ -214,17 +220,19 @@ class PoplarExecutor:
 
     def _read_optimizer_state(self) -> None:
         optimizer = self._optimizer
-        if self._compiled and self._on_device and getattr(optimizer, "host_state_is_dirty", False):
+        if self._device_optimizer and getattr(optimizer, "host_state_is_dirty", False):
             with as_poptorch_errors():
-                optimizer._state_dict = self._on_device.read_state(self._session, self._names())
+                optimizer._state_dict = self._device_optimizer.read_state(self._session, self._names())
             optimizer.host_state_is_dirty = optimizer.ipu_state_is_dirty = False
 
     def _write_optimizer_state(self) -> None:
         optimizer = self._optimizer
-        if self._on_device and getattr(optimizer, "ipu_state_is_dirty", False):
+        if self._device_optimizer and getattr(optimizer, "ipu_state_is_dirty", False):
             if optimizer.has_state():
                 with as_poptorch_errors():
-                    self._on_device.write_state(self._session, optimizer.get_state_dict(), self._names())
+                    self._device_optimizer.write_state(
+                        self._session, optimizer.get_state_dict(), self._names()
+                    )
             optimizer.ipu_state_is_dirty = False
 
     def _names(self) -> dict[int, str]:

@@ -47,10 +47,22 @@ def ipu_print_tensor(tensor: Tensor, title: str = "", *layout: Any, **named_layo
     return tensor.clone()
 
 
+def _positions(start: Tensor, size: int, step: int, length: int) -> Tensor:
+    """As in PopLibs, they wrap around the end of the axis."""
+    if TRACE.get() and size < 1:
+        raise Error(f"A dynamic slice needs a size of 1 or more, not {size}.")
+    return (start.reshape(1).long() + torch.arange(0, max(size, 0), step)) % length
+
+
 def dynamic_slice(tensor: Tensor, dim: int, start: Tensor, size: int, step: int) -> Tensor:
     check_arguments("dynamic_slice", Tensor, tensor=tensor, start=start)
     check_arguments("dynamic_slice", int, dim=dim, size=size, step=step)
-    return tensor.index_select(dim, start.reshape(1).long() + torch.arange(0, size, step))
+    positions = _positions(start, size, step, tensor.shape[dim])
+    if TRACE.get() and tensor.shape[dim] % size:
+        raise Error(
+            f"poptorch.dynamic_slice: the size {size} does not divide the axis, of {tensor.shape[dim]}."
+        )
+    return tensor.index_select(dim, positions)
 
 
 def dynamic_update(input: Tensor, src: Tensor, dim: int, start: Tensor, size: int) -> Tensor:
@@ -59,7 +71,7 @@ def dynamic_update(input: Tensor, src: Tensor, dim: int, start: Tensor, size: in
     if (input.dim(), input.dtype) != (src.dim(), src.dtype):
         raise Error("poptorch.dynamic_update: input and src differ in their dtype or their number of axes.")
     shape = [size if axis == dim % src.dim() else 1 for axis in range(src.dim())]
-    positions = start.reshape(1).long() + torch.arange(size)
+    positions = _positions(start, size, 1, input.shape[dim])
     return input.scatter(dim, positions.reshape(shape).expand_as(src), src)
 
 

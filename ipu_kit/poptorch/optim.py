@@ -89,7 +89,7 @@ class Optimizer:
         return {**{name: getattr(self, name) for name in kept}, **flags}
 
 
-class SGD(Optimizer, torch.optim.SGD):  # type: ignore[misc]
+class SGD(Optimizer, torch.optim.SGD):
     _OWN = {
         **dict.fromkeys(("accum_type", "velocity_accum_type"), torch.float),
         "velocity_scaling": 1.0,
@@ -122,7 +122,7 @@ class SGD(Optimizer, torch.optim.SGD):  # type: ignore[misc]
                 group.setdefault("velocity_scaling", velocity_scaling or 1.0)
 
 
-class Adam(Optimizer, torch.optim.Adam):  # type: ignore[misc]
+class Adam(Optimizer, torch.optim.Adam):
     _OWN = {**dict.fromkeys(_MOMENTS, torch.float), "max_grad_norm": math.inf}
 
     def __init__(
@@ -147,7 +147,7 @@ class Adam(Optimizer, torch.optim.Adam):  # type: ignore[misc]
         self._set_up(locals(), torch.optim.Adam.__init__)
 
 
-class AdamW(Optimizer, torch.optim.AdamW):  # type: ignore[misc]
+class AdamW(Optimizer, torch.optim.AdamW):
     _OWN = {**Adam._OWN, "bias_correction": True}
 
     def __init__(
@@ -173,7 +173,7 @@ class AdamW(Optimizer, torch.optim.AdamW):  # type: ignore[misc]
         self._set_up(locals(), torch.optim.AdamW.__init__)
 
 
-class RMSprop(Optimizer, torch.optim.RMSprop):  # type: ignore[misc]
+class RMSprop(Optimizer, torch.optim.RMSprop):
     _OWN = {**dict.fromkeys(_MOMENTS, torch.float), "use_tf_variant": False}
 
     def __init__(
@@ -197,7 +197,7 @@ class RMSprop(Optimizer, torch.optim.RMSprop):  # type: ignore[misc]
         self._set_up(locals(), torch.optim.RMSprop.__init__)
 
 
-class LAMB(Optimizer, torch.optim.Optimizer):  # type: ignore[misc]
+class LAMB(Optimizer, torch.optim.Optimizer):
     """You et al., "Large Batch Optimization for Deep Learning" (2019). `step` runs it on the host."""
 
     _OWN = {**dict.fromkeys(_MOMENTS, torch.float), "bias_correction": True}

@@ -113,6 +113,12 @@ def test_output_modes(mode, period, expected):
     assert total.tolist() == same.tolist() == expected and total.dtype == torch.int32
 
 
+def test_an_inference_executor_can_be_put_into_eval_mode():
+    executor = poptorch.inferenceModel(Forward(lambda self, x: x + self.training))
+    executor.eval()
+    assert executor(torch.zeros(1)) == 0
+
+
 def test_structures_go_in_and_come_out():
     Pair = namedtuple("Pair", "left right")
 
@@ -207,6 +213,12 @@ def test_a_constant_of_the_optimizer_cannot_change():
         trainer.setOptimizer(optimizer)
     with pytest.raises(AttributeError, match="frozen"):
         trainer.options.deviceIterations(2)
+
+
+def test_a_model_with_nothing_to_train_runs_and_says_so():
+    model, (x, y) = WithLoss(mlp()).requires_grad_(False), rows(4)
+    with pytest.warns(ik.IpuKitWarning, match="no weight"):
+        torch.testing.assert_close(poptorch.trainingModel(model)(x, y), model(x, y))
 
 
 def test_an_error_in_forward_keeps_its_class():
