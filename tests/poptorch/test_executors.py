@@ -221,6 +221,18 @@ def test_a_model_with_nothing_to_train_runs_and_says_so():
         torch.testing.assert_close(poptorch.trainingModel(model)(x, y), model(x, y))
 
 
+def test_a_layer_may_detach_its_weights_in_its_state_dict():
+    class Detaching(nn.Linear):
+        def _save_to_state_dict(self, destination, prefix, keep_vars):
+            super()._save_to_state_dict(destination, prefix, False)
+
+    model = WithLoss(Detaching(6, 3))
+    reference = copy.deepcopy(model.net)
+    poptorch.trainingModel(model)(*rows(4))
+    eager_update(reference, torch.optim.SGD(reference.parameters(), 0.01), *rows(4))
+    assert_same_state(model.net.state_dict(), reference.state_dict())
+
+
 def test_an_error_in_forward_keeps_its_class():
     with pytest.raises(KeyError, match="missing"):
         infer(lambda x: {}["missing"], torch.ones(2))
@@ -242,9 +254,9 @@ def test_control_flow_and_dynamic_slices():
         (x,) = poptorch.cond(flag, lambda x: x.add_(1), [x], torch.neg, [x])
         return poptorch.dynamic_update(x, poptorch.dynamic_slice(x, 0, start, 2, 1), 0, start + 2, 2)
 
-    executor, x = poptorch.inferenceModel(Forward(lambda _, *args: forward(*args))), torch.arange(5.0)
-    assert executor(x, torch.tensor([True]), torch.tensor([0])).tolist() == [1, 9, 1, 9, 33]
-    assert executor(x, torch.tensor([False]), torch.tensor([1])).tolist() == [0, -8, -16, -8, -16]
+    executor, x = poptorch.inferenceModel(Forward(lambda _, *args: forward(*args))), torch.arange(6.0)
+    assert executor(x, torch.tensor([True]), torch.tensor([0])).tolist() == [1, 9, 1, 9, 33, 41]
+    assert executor(x, torch.tensor([False]), torch.tensor([1])).tolist() == [0, -8, -16, -8, -16, -40]
     with pytest.raises(poptorch.NotEmulatedError, match="branch"):
         infer(lambda x: poptorch.cond(x[0] > 0, lambda: x.add_(1), [], lambda: x, []), x)
 

@@ -76,7 +76,10 @@ class ModelState:
         self._slots: dict[int, Slot] = {}
         for name, tensor in model.state_dict(keep_vars=True).items():
             if isinstance(tensor, torch.Tensor):
-                self._slot(tensor, persistent=True).names.append(name)
+                # A layer's own state_dict may detach in spite of keep_vars, as PyTorch Geometric 2.3's Linear does.
+                own = parameters.get(name, tensor)
+                is_own = own.data_ptr() == tensor.data_ptr() and own.shape == tensor.shape
+                self._slot(own if is_own else tensor, persistent=True).names.append(name)
         for path, module in model.named_modules():
             self._add_module(path, module)
 
