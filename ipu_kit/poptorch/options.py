@@ -220,7 +220,7 @@ class Options(PopartSetters):
         """Each line is Python, a call such as `deviceIterations(4)`."""
         from ipu_kit import poptorch
 
-        for number, line in enumerate(map(str.strip, Path(filepath).read_text("utf-8").splitlines()), 1):
+        for number, line in enumerate(map(str.strip, Path(filepath).read_text("utf-8-sig").splitlines()), 1):
             if line and not line.startswith("#"):
                 try:
                     exec(f"options.{line}", {"poptorch": poptorch, "options": self})
