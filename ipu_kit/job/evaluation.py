@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ipu_kit.errors import ConfigError, ModelError, near_matches
+from ipu_kit.errors import ConfigError, ModelError
 from ipu_kit.host.launch import current_launch
 from ipu_kit.job.data.splits import Batch, Rows
-from ipu_kit.job.metrics import Tally, custom_metrics, named_metrics
-from ipu_kit.job.schema import METRICS, Best
+from ipu_kit.job.metrics import Tally, custom_metrics, named_metrics, require_metric
+from ipu_kit.job.schema import Best
 from ipu_kit.job.signals import StopRequest
 from ipu_kit.job.workload import Build
 
@@ -109,15 +109,6 @@ def _add_predictions(
         if measures.shifts_labels and "logits" in outputs:
             outputs, labels = {"logits": outputs["logits"][:, :-1]}, labels[:, 1:]
         tally.add_predictions(outputs, labels, build.arguments["loss"] == "bce_with_logits")
-
-
-def require_metric(best: Best, metrics: Mapping[str, Any]) -> None:
-    names = [name for name in metrics if name != "rows"]
-    if best.metric not in names:
-        raise ConfigError(
-            f"train.best is {best.metric!r}, but evaluation gives {', '.join(names) or 'no metrics'}."
-            f"{near_matches(best.metric, [*names, *METRICS])}"
-        )
 
 
 def all_metrics(tally: Tally, build: Build) -> dict[str, Any]:

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ipu_kit.errors import ConfigError, ModelError
+from ipu_kit.errors import ConfigError, ModelError, near_matches
 from ipu_kit.graph.losses import IGNORED_LABEL
+from ipu_kit.job.schema import METRICS, Best
 from ipu_kit.job.user_code import blamed_on
 
 
@@ -131,6 +132,15 @@ def custom_metrics(tally: Tally, custom: Mapping[str, Callable[..., Any]]) -> di
                 )
             metrics[str(name)] = float(value)
     return metrics
+
+
+def require_metric(best: Best, metrics: Iterable[str]) -> None:
+    names = [name for name in metrics if name != "rows"]
+    if best.metric not in names:
+        raise ConfigError(
+            f"train.best is {best.metric!r}, but evaluation gives {', '.join(names) or 'no metrics'}."
+            f"{near_matches(best.metric.lower(), {*names, *METRICS})}"
+        )
 
 
 def _has_a_row_for_each(scores: np.ndarray, labels: np.ndarray) -> bool:

@@ -15,11 +15,11 @@ from ipu_kit.host.launch import current_launch
 from ipu_kit.job.best import Evaluations
 from ipu_kit.job.curves import Curves
 from ipu_kit.job.data.splits import ENDLESS, Batch
-from ipu_kit.job.evaluation import Evaluator, finite_metrics, require_metric
+from ipu_kit.job.evaluation import Evaluator, finite_metrics
 from ipu_kit.job.folder import EVALUATIONS, METRICS, RunFolder, Saved, find_checkpoint
 from ipu_kit.job.inputs import refuse_overwriting
 from ipu_kit.job.lora import with_new_adapters
-from ipu_kit.job.metrics import Tally, describe_metrics
+from ipu_kit.job.metrics import Tally, describe_metrics, require_metric
 from ipu_kit.job.progress import Progress
 from ipu_kit.job.run_state import RunState, plan_run, saved_job
 from ipu_kit.job.schema import Job, require_job

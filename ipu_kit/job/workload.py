@@ -20,10 +20,10 @@ from ipu_kit.job.data.sources import Sources
 from ipu_kit.job.data.splits import Split, seed_generators
 from ipu_kit.job.data.text import PackedSplit, PaddedSplit
 from ipu_kit.job.hugging_face import trained_head
-from ipu_kit.job.metrics import Measures
+from ipu_kit.job.metrics import Measures, require_metric
 from ipu_kit.job.models import load_model, signature_of
 from ipu_kit.job.packing import packed_view
-from ipu_kit.job.schema import Job
+from ipu_kit.job.schema import METRICS, Job
 from ipu_kit.job.sentence_encoders import SentenceEncoder, read_sentence_encoder
 from ipu_kit.job.user_code import call_factory
 
@@ -170,6 +170,9 @@ class Workload:
             "eval" not in builds or (self.job.data.names_columns and not builds["eval"].binding.labels)
         ):
             raise ConfigError(f"train.{asked[0]} needs rows with labels to evaluate on. Set data.eval.")
+        best = self.job.train.best
+        if best and self.job.model.hf and not self._measures.custom and not best.metric.endswith("_loss"):
+            require_metric(best, ("loss", *METRICS))  # Any other model may return numbers of its own.
         return builds
 
     def _build(self, strategy: IpuStrategy, split: Split | None, optimizer: Any) -> Build:

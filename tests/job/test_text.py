@@ -64,6 +64,7 @@ def test_pairs_are_cut_and_padded_as_the_tokenizer_would(tmp_path):
     assert split.summary["cut"] == sum(len(ids) > 12 for ids in tokenizer(first, second)["input_ids"]) > 0
     assert split.summary["left_out"] == 1
     assert split.summary["padding"] == pytest.approx(1 - np.mean(expected["attention_mask"]), abs=1e-4)
+    assert "Did you mean 'f1'" in run_cli("check", path, "data.eval=train.csv", "train.best=F1", "--json").out
     with pytest.raises(ConfigError, match="has 66 positions"):
         Workload(load_job(path, ["data.max_length=67"])).training()
 
@@ -140,8 +141,9 @@ def test_a_model_that_mixes_tokens_in_another_way_is_not_packed():
         packed_view(transformers.ConvBertForSequenceClassification(config), 4)
 
 
-def test_packing_takes_each_text_once_and_leaves_little_padding():
-    lengths = np.random.RandomState(0).lognormal(3.3, 0.8, 2000).clip(1, 128).astype(np.intc)
+@pytest.mark.parametrize("spread", [0.8, 0.2])
+def test_packing_takes_each_text_once_and_leaves_little_padding(spread):
+    lengths = np.random.RandomState(0).lognormal(3.3, spread, 2000).clip(1, 128).astype(np.intc)
     members, starts = pack(lengths, 128, seed=0)
     filled = np.add.reduceat(lengths[members], starts[:-1])
     assert sorted(members) == list(range(2000))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import bisect
 import logging
 from array import array
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -247,22 +247,37 @@ class PackedSplit(_TokenSplit):
 
 
 def pack(lengths: np.ndarray, width: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """The texts' numbers row by row, and where each row starts in them. A row takes the longest that still fits."""
+    """The texts' numbers row by row, and where each row starts in them."""
     # Shuffled first, so that a file sorted by label does not give rows of one label.
     shuffled = np.random.RandomState(np.random.SeedSequence(seed).generate_state(4)).permutation(len(lengths))
     by_length = shuffled[np.argsort(lengths[shuffled], kind="stable")]
     left = np.bincount(lengths).tolist()
     firsts = (np.cumsum(left) - left).tolist()
-    sizes = [size for size, count in enumerate(left) if count]
     members, starts = array("q"), array("q", [0])
-    while sizes:
-        room = width
-        while fitting := bisect.bisect_right(sizes, room):
-            size = sizes[fitting - 1]
-            left[size] -= 1
-            members.append(by_length[firsts[size] + left[size]])
-            room -= size
-            if not left[size]:
-                del sizes[fitting - 1]
-        starts.append(len(members))
+    sizes = [size for size, count in enumerate(left) if count][::-1]
+    while sizes := [size for size in sizes if left[size]]:
+        row = _fullest_row(sizes, left, width)
+        for _ in range(min(left[size] // count for size, count in Counter(row).items())):
+            for size in row:
+                left[size] -= 1
+                members.append(by_length[firsts[size] + left[size]])
+            starts.append(len(members))
     return np.frombuffer(members, np.int64), np.frombuffer(starts, np.int64)
+
+
+def _fullest_row(sizes: Sequence[int], left: Sequence[int], width: int) -> list[int]:
+    """The longest of `sizes`, which descend, and those that best fill the rest: a subset sum, with sums as bits."""
+    room = width - sizes[0]
+    offers = (size for size in sizes for _ in range(min(left[size] - (size == sizes[0]), room // size)))
+    sums, steps = 1, []
+    for size in offers:
+        steps.append((size, sums))
+        sums |= (sums << size) & ((2 << room) - 1)
+        if sums >> room:
+            break
+    row, total = [sizes[0]], sums.bit_length() - 1
+    for size, before in reversed(steps):
+        if not before >> total & 1:
+            row.append(size)
+            total -= size
+    return row
