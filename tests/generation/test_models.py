@@ -109,7 +109,7 @@ def test_the_bytes_of_a_step_depend_on_neither_the_context_nor_the_vocabulary(mo
         model = language_model("gpt2", n_layer=1, vocab_size=vocabulary)
         with emulated(dump_dir=tmp_path).build_generator(model, max_length=length, chunk_size=8) as generator:
             generator.generate(prompts(model, [length - 5])["input_ids"], max_new_tokens=4, min_new_tokens=4)
-    assert len(set(sizes)) == 1
+    assert set(sizes) == {8 + 8 * 8 + 64 * 8 + 4}  # a row, a chunk, and 64 candidates with their total
     assert len(sizes) == (2 + 3) + (22 + 3)  # a step reads the chunk and one more token
     assert [json.loads(path.read_text())["num_ipus"] for path in tmp_path.glob("*/program.json")] == [1, 1]
 
