@@ -46,7 +46,7 @@ class _GivenLayer(cache_utils.DynamicLayer):
 
 def contents(cache: Any) -> dict[str, Tensor]:
     """The tensors of a cache that the model made itself, under the names of their ports."""
-    found = {}
+    found: dict[str, Tensor] = {}
     for index, layer in enumerate(_own(cache).layers):
         if getattr(layer, "keys", None) is not None and layer.keys.numel():
             found.update(zip(key_and_value_names(index), (layer.keys, layer.values)))
@@ -86,7 +86,7 @@ class GivenCache:
 
     def additions(self) -> dict[str, Tensor]:
         """Under the names of their ports, once the model has run."""
-        found = {}
+        found: dict[str, Tensor] = {}
         for index, layer in enumerate(self._own.layers):
             if isinstance(layer, _GivenLayer):
                 if len(layer.added) != 2:
@@ -127,9 +127,10 @@ def _layer_like(layer: Any, index: int, tensors: Mapping[str, Tensor], position:
             keys, values = (tensors[name] for name in key_and_value_names(index))
             vars(given).update(keys=keys, values=values, _position=position, added=[])
         return given
-    return (
-        _GivenLayer(*(tensors[name] for name in key_and_value_names(index)), position) if has_keys else given
-    )
+    if not has_keys:
+        return given
+    keys, values = (tensors[name] for name in key_and_value_names(index))
+    return _GivenLayer(keys, values, position)
 
 
 def _arange(stock: Callable[..., Tensor], *bounds: Any, **options: Any) -> Tensor:

@@ -129,8 +129,8 @@ def settle_updates(graph: Graph, *, pipelined: bool) -> Graph:
     readers = {name: [node for node in live if name in node.inputs] for name in found}
     homes = {name: min(readers[name], key=_stage, default=found[name]) for name in found}
     copied = [(update.inputs[1], name) for name, update in found.items() if update.inputs[1] in found]
-    for source, name in copied * len(copied):  # A delay line is read where its last link is.
-        homes[source] = min(homes[source], homes[name], key=_stage)
+    for earlier, name in copied * len(copied):  # A delay line is read where its last link is.
+        homes[earlier] = min(homes[earlier], homes[name], key=_stage)
     variables = {name: _Variable(emitter, name, homes[name]) for name in found}
     old: dict[str, str] = {}
     early = {} if graph.training or pipelined else _early(graph, live, found, homes, exposed)
