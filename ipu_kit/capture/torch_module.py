@@ -216,9 +216,10 @@ class _Capture:
                 return forward(inputs)
 
         with self._state.swapped(self._training):
-            graph.problems += self._carried.problems_on_repeat(repeat)
+            draws = self._draws.problems(repeat, self._flow)
         with self._state.swapped(self._training):
-            graph.problems += self._draws.problems(repeat, self._flow)
+            # Beside other threads those draws are not rewound, and would make any two calls differ.
+            graph.problems += draws or self._carried.problems_on_repeat(repeat)
         return graph
 
     def _internal_outputs(self, recorder: Recorder) -> Iterator[tuple[str, tuple[Value, torch.dtype]]]:

@@ -120,7 +120,10 @@ def test_eval_root_trains_as_after_train_and_inference_ignores_modes():
 
 
 @pytest.mark.parametrize("fails", [False, True])
-def test_nothing_is_changed_or_printed(fails, capfd):
+def test_nothing_is_changed_or_printed(fails, capfd, monkeypatch):
+    # Python's generator is rewound only in a lone thread, and earlier tests leave idle ones, such as tqdm's.
+    monkeypatch.setattr("threading.active_count", lambda: 1)
+
     def forward(m, x):
         m.cache = m.body(x)
         m.log.append(random.random())
