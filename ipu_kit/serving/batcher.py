@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -19,7 +20,8 @@ from ipu_kit.serving.worker import IDLE_WAIT, Worker
 from ipu_kit.session.session import Session
 
 Arrays = Dict[str, np.ndarray]
-_PATIENCE = 0.25  # of a step's time: how long to wait for clients that were there a step ago
+_PATIENCE = 0.25  # of a step's time: how long to wait for clients that were there lately
+_MEMORY = 4  # steps that count as lately
 
 
 @dataclass(eq=False)
@@ -48,7 +50,8 @@ class Batcher(Worker):
     def __init__(self, session: Session, limits: Limits, metrics: Metrics, *, batching: bool = True) -> None:
         self._session, self.signature = session, session.signature
         super().__init__(session.samples_per_step if self.signature.takes_any_rows else 1, limits, metrics)
-        self._step_time, self._freed, self._demand = 0.0, 0.0, 0
+        self._step_time = self._freed = 0.0
+        self._demand = deque([0], _MEMORY)  # the rows that were pending at the end of each step
         self.shares_steps = batching and self.capacity > 1 and self._has_independent_rows()
 
     async def infer(
@@ -86,7 +89,7 @@ class Batcher(Worker):
             while batch := self._fill():
                 first, rows = next(iter(batch)), sum(batch.values())
                 # Clients that have just been answered come back. Without them, half-empty steps would take turns.
-                wait = max(self.limits.batch_wait, _PATIENCE * self._step_time * (rows < self._demand))
+                wait = max(self.limits.batch_wait, _PATIENCE * self._step_time * (rows < max(self._demand)))
                 left = max(first.arrival, self._freed) + wait - time.monotonic()
                 if left <= 0 or rows >= self.capacity or not self._may_share(first):
                     break
@@ -127,7 +130,7 @@ class Batcher(Worker):
                     self._refuse(request, Refusal(400, str(error)))
             return
         with self._changed:
-            self._demand = sum(request.rows - request.done for request in self._pending)
+            self._demand.append(sum(request.rows - request.done for request in self._pending))
         for (request, count), given in zip(batch.items(), inputs):
             own = {
                 name: _rows_of(results[name], axis, start, count, rows) for name, axis in request.axes.items()
@@ -174,13 +177,18 @@ class Batcher(Worker):
         for name, spec in self.signature.outputs_for(first).items():
             if spec.batch_axis is not None:
                 one, other = (np.split(each[name], self.capacity, spec.batch_axis)[::2] for each in results)
-                scale = np.abs(np.nan_to_num(one, posinf=0, neginf=0).astype(np.float64)).max(initial=0)
-                if not np.allclose(one, other, rtol=0, atol=1e-3 * scale, equal_nan=True):
+                if not are_alike(np.stack(one), np.stack(other)):
                     warn(
                         f"A row of {name!r} depends on the other rows, or on chance, so requests share no step."
                     )
                     return False
         return True
+
+
+def are_alike(one: np.ndarray, other: np.ndarray) -> bool:
+    """Up to rounding."""
+    scale = np.abs(np.nan_to_num(one.astype(np.float64), posinf=0, neginf=0)).max(initial=0)
+    return np.allclose(one, other, rtol=0, atol=1e-3 * scale, equal_nan=True)
 
 
 def _joined(arrays: Sequence[np.ndarray]) -> np.ndarray:

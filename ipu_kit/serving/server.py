@@ -149,7 +149,7 @@ class Server:
         limits, metrics = self._state.limits, self._state.metrics
         if isinstance(model, Generator):
             return GeneratingModel(Decoding(model, limits, metrics))
-        tokens = token_inputs(model.signature, tokenizer, pad_token_id)
+        tokens = token_inputs(model, tokenizer, pad_token_id)
         return ForwardModel(Batcher(model, limits, metrics, batching=batching), tokens, labels, pooling)
 
 

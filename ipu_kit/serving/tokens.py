@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ipu_kit.errors import ConfigError
+from ipu_kit.errors import ConfigError, ModelError, warn
 from ipu_kit.generation.text import Tokenizer
 from ipu_kit.graph.losses import IGNORED_LABEL
+from ipu_kit.serving.batcher import are_alike
 from ipu_kit.serving.limits import CHARACTERS_PER_TOKEN, Refusal, check_characters, too_long
+from ipu_kit.session.session import Session
 from ipu_kit.session.signature import Signature, TensorSpec
 
 MASK, _TYPES = "attention_mask", "token_type_ids"
@@ -19,8 +21,9 @@ MASK, _TYPES = "attention_mask", "token_type_ids"
 _SCORES_OF_TOKENS = ("start_logits", "end_logits")
 
 
-def token_inputs(signature: Signature, tokenizer: Any, pad_token_id: int | None) -> TokenInputs | None:
+def token_inputs(session: Session, tokenizer: Any, pad_token_id: int | None) -> TokenInputs | None:
     """None if the model takes no tokens, or if nothing says that padding is harmless to it."""
+    signature = session.signature
     name = "input_ids" if "input_ids" in signature.inputs else next(iter(signature.inputs))
     spec = signature.inputs[name]
     if not signature.takes_any_rows or len(spec.shape) != 2 or spec.dtype.kind not in "iu":
@@ -31,9 +34,33 @@ def token_inputs(signature: Signature, tokenizer: Any, pad_token_id: int | None)
         return None
     if pad_token_id is None:
         pad_token_id = getattr(tokenizer, "pad_token_id", None)
-    if pad_token_id is None and MASK not in signature.inputs:
-        return None
-    return TokenInputs(signature, name, tokenizer and Tokenizer.of(tokenizer), pad_token_id or 0)
+    tokens = TokenInputs(signature, name, tokenizer and Tokenizer.of(tokenizer), pad_token_id or 0)
+    if pad_token_id is not None or (MASK in tokens.fills and _ignores_masked_tokens(session, tokens)):
+        return tokens
+    if MASK in tokens.fills or tokenizer is not None:
+        warn(
+            "The model needs its own padding token, which is not known, so nothing is padded. Name its tokenizer."
+        )
+    return None
+
+
+def _ignores_masked_tokens(session: Session, tokens: TokenInputs) -> bool:
+    """A decoder's classifier does not: it looks for the last token that is not its own padding."""
+    signature, kept = session.signature, max(tokens.length // 2, 1)
+    inputs, specs = signature.random_inputs(1, 0), signature.outputs_for(signature.required)
+    short = {name: array[:, :kept] if name in tokens.fills else array for name, array in inputs.items()}
+    first, second = tokens.pad(short), tokens.pad(short)
+    second[tokens.ids][:, kept:] = 1
+    try:
+        results = [session.predict(**arrays) for arrays in (first, second)]
+    except ModelError:  # A value guard may refuse random rows.
+        return False
+    return all(
+        are_alike(
+            *(each[name][:, :kept] if tokens.is_per_token(name, spec) else each[name] for each in results)
+        )
+        for name, spec in specs.items()
+    )
 
 
 class TokenInputs:

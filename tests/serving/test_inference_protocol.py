@@ -302,6 +302,22 @@ def test_a_model_with_state_takes_whole_steps_in_turn():
         assert [client.infer({"x": ones})["output"].sum() for _ in range(2)] == [2, 4]
 
 
+@pytest.mark.filterwarnings("ignore:The model needs its own padding token")
+@pytest.mark.parametrize(
+    ("obeys_mask", "pad_token_id", "total"), [(True, None, 5), (False, 9, 5), (False, None, None)]
+)
+def test_tokens_are_padded_only_where_that_changes_nothing(obeys_mask, pad_token_id, total):
+    class Sum(torch.nn.Module):
+        def forward(self, input_ids, attention_mask):
+            kept = attention_mask if obeys_mask else input_ids != 9
+            return (input_ids * kept + 0 * attention_mask).float().sum(1)
+
+    example = dict.fromkeys(["input_ids", "attention_mask"], np.ones((2, 4), np.int64))
+    with serving(emulated(micro_batch_size=2).build(Sum(), example), pad_token_id=pad_token_id) as client:
+        status, body = client.call(client.infer_path, tensors(input_ids=np.array([[2, 3]])))
+    assert body["outputs"][0]["data"] == [total] if total else status == 400
+
+
 def test_a_training_session_is_refused():
     model = torch.nn.Linear(3, 1)
     example, optimizer = (torch.ones(2, 3), torch.ones(2, 1)), torch.optim.SGD(model.parameters(), 0.1)
