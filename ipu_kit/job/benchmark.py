@@ -59,7 +59,9 @@ def _origin(device: Device) -> dict[str, Any]:
 
 def _repeat(run: Callable[[], _Result], seconds: float) -> tuple[list[_Result], list[float]]:
     run()
-    results, times, end = [], [], time.perf_counter() + seconds
+    results: list[_Result] = []
+    times: list[float] = []
+    end = time.perf_counter() + seconds
     while len(times) < _LEAST_RUNS or time.perf_counter() < end:
         start = time.perf_counter()
         results.append(run())

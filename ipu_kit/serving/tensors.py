@@ -29,7 +29,7 @@ _DTYPES = {
     "BYTES": TEXT,
 }
 DATATYPES = {dtype: name for name, dtype in _DTYPES.items()}
-_JSON_TYPES = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}, "O": {str}}
+_JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}, "O": {str}}
 _LENGTH = struct.Struct("<I")  # It precedes each element of BYTES.
 
 
@@ -141,7 +141,11 @@ def write_response(
     outputs, blobs = [], []
     for name, parameters in wanted.items():
         array = arrays[name]
-        output = {"name": name, "datatype": DATATYPES[array.dtype], "shape": list(array.shape)}
+        output: dict[str, Any] = {
+            "name": name,
+            "datatype": DATATYPES[array.dtype],
+            "shape": list(array.shape),
+        }
         if parameters["binary_data"]:
             blobs.append(_to_bytes(array))
             output["parameters"] = {"binary_data_size": len(blobs[-1])}

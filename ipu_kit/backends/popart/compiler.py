@@ -22,7 +22,6 @@ from ipu_kit.host.faults import translated_errors
 from ipu_kit.host.launch import Launch
 from ipu_kit.host.progress import CompileProgress
 from ipu_kit.prepare.prepared import Prepared
-from ipu_kit.strategy import IpuStrategy
 
 
 def program_for(
@@ -32,8 +31,9 @@ def program_for(
     return replace(describe_program(prepared, device, launch), variables=expected)
 
 
-def begin_compile(strategy: IpuStrategy, device: Device, model: Path, program: Program) -> CompileProgress:
+def begin_compile(prepared: Prepared, device: Device, model: Path, program: Program) -> CompileProgress:
     """Write the dump if one is asked for."""
+    strategy = prepared.strategy
     dumps = dump_root(strategy.dump_dir)
     if dumps is not None:
         write_dump(dumps, model, program, device.num_ipus)
@@ -63,8 +63,8 @@ class Compiler:
         self.cache_status: CacheStatus | None = None
 
     def compile(self) -> None:
-        strategy, device = self._prepared.strategy, self._device
-        progress = begin_compile(strategy, device, self._model, self._program)
+        device = self._device
+        progress = begin_compile(self._prepared, device, self._model, self._program)
         root = self._cache_root()
         with progress, ExitStack() as stack:
             if root is None and not self._uses_child and device.kind != "offline":

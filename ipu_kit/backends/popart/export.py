@@ -23,7 +23,7 @@ def export_executable(prepared: Prepared, device: Device, path: Path) -> None:
     with tempfile.TemporaryDirectory(prefix="ipu_kit-") as folder:
         model = Path(folder, "model.onnx")
         model.write_bytes(export_model(prepared, external_data_dir=model.parent).SerializeToString())
-        with begin_compile(prepared.strategy, device, model, program) as progress:
+        with begin_compile(prepared, device, model, program) as progress:
             compile_in_child(program, model, device, None, progress, export=path.resolve())
     # PopART does not check its writes.
     if not path.is_file() or not path.stat().st_size or not shutil.disk_usage(path.parent).free:
