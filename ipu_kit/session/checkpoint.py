@@ -285,6 +285,11 @@ def _read_meta(folder: Path) -> dict[str, Any]:
             f"The checkpoint {folder} has format_version {version}, newer than the {FORMAT_VERSION} that "
             "this ipu_kit reads. Upgrade ipu_kit."
         )
+    if version == 2 and "frozen" not in meta:  # Never written here, so it is not ours to call damaged.
+        raise CheckpointError(
+            f"The checkpoint {folder} has format_version 2 but names no frozen weights, so another program or "
+            "release wrote it. Load it with that, or upgrade ipu_kit."
+        )
     if version not in (1, 2) or not isinstance(meta.get("checksums"), dict):
         raise _damaged(folder, f"{META} lacks a valid format_version or checksums")
     if meta["checksums"].get(META) != index_checksum(meta, META):

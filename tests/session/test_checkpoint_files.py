@@ -208,3 +208,10 @@ def test_a_write_that_runs_out_of_room_damages_nothing(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert step_in(tmp_path / "old") == 1
     assert sorted(path.name for path in tmp_path.rglob("*")) == sorted(["old", *FILES])
+
+
+def test_a_version_2_that_we_never_write_is_not_called_damaged(tmp_path):
+    (tmp_path / "meta.json").write_text('{"format_version": 2}')
+    with pytest.raises(ik.CheckpointError, match="names no frozen weights") as caught:
+        read_checkpoint(tmp_path)
+    assert not caught.value.damaged
