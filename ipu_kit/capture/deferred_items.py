@@ -24,7 +24,7 @@ class DeferredItems(TorchFunctionMode):
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is Tensor.item and args[0].numel() == 1:
             caller = next(frame for frame in model_frames() if is_model_file(frame.f_code.co_filename))
-            if caller.f_locals.get("self") is self._owner:
+            if any(value is self._owner for value in caller.f_locals.values()):
                 self.items.append(args[0].detach().reshape(()))
                 return self.items[-1]
         return function(*args, **(kwargs or {}))

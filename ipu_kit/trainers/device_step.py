@@ -53,6 +53,7 @@ class DeviceStep:
         self._trains = arguments.get("optimizer") is not None
         self._weighs_targets = self._trains and strategy.loss_normalization == "update"
         self._sums: set[str] = set()  # the results that add up over micro-batches; the others are means
+        self._over_size: set[str] = set()  # sums that the step divides by len(batch), which counts padding
         self._undecided: set[str] = set()  # those that were zero, where a sum and a mean agree
         self.record: Any = None  # what the step returned beside its results, when it was captured
         self._compared: set[tuple[bool, ...]] = set()
@@ -106,8 +107,12 @@ class DeviceStep:
     def _finish(
         self, batch: Batch, parts: list[Tensors], cut: list[_MicroBatch], terms: dict[str, list[float]]
     ) -> Tensors:
-        if len(cut) > 1 and any(part[name].any() for name in self._undecided for part in parts):
+        is_whole = len(cut) == 1 and cut[0].rows == self._size
+        if not is_whole and any(part[name].any() for name in self._undecided for part in parts):
+            undecided = len(self._undecided)
             self._compare(batch, cut, terms)
+            if len(self._undecided) < undecided:  # The other kinds of batch saw only its zeros.
+                self._compared.clear()
         return self._join(parts, cut, terms)
 
     def on_host(self, data: Any, numbers: dict[str, int]) -> Tensors:
@@ -177,6 +182,8 @@ class DeviceStep:
         return terms
 
     def _shares(self, name: str, terms: dict[str, list[float]]) -> list[float]:
+        if name in self._over_size:
+            return [self._size / sum(terms[name])] * len(terms[name])
         return [1.0 if name in self._sums else count / sum(terms[name]) for count in terms[name]]
 
     def _join(self, parts: list[Tensors], cut: list[_MicroBatch], terms: dict[str, list[float]]) -> Tensors:
@@ -204,16 +211,23 @@ class DeviceStep:
         for name in steady:
             values, expected = torch.stack([part[name].double() for part in parts]), whole[name].double()
             shares = torch.tensor(terms[name]).double() / sum(terms[name])
-            is_sum, is_mean = (
+            total = values.sum(0)
+            is_sum, is_mean, is_over_size = (
                 joined.shape == expected.shape and torch.allclose(joined, expected, 1e-4, 1e-6)
-                for joined in (values.sum(0), torch.tensordot(shares, values, 1))
+                for joined in (
+                    total,
+                    torch.tensordot(shares, values, 1),
+                    total * self._size / sum(terms[name]),
+                )
             )
+            self._undecided.discard(name)
             if is_sum != is_mean:
                 (self._sums.add if is_sum else self._sums.discard)(name)
-                self._undecided.discard(name)
+            elif not is_sum and is_over_size:
+                self._over_size.add(name)
             elif not is_sum:
                 wrong.add(getattr(self.record, "label", str)(name))
-            elif len(cut) > 1 and name not in self._sums:
+            elif name not in self._sums and (len(cut) > 1 or not expected.any()):
                 self._undecided.add(name)
         modules = self._module.modules()
         has_statistics = any(isinstance(each, torch.nn.modules.batchnorm._BatchNorm) for each in modules)

@@ -130,6 +130,8 @@ def test_a_killed_run_resumes_exactly(tmp_path):
         (lambda module: setattr(module.dropout, "p", 0.2), "self.dropout.p = 0.1"),
         (lambda module: module.dropout.eval(), "self.dropout.training = True"),
         (lambda module: module.hparams.update(scale=2), "self.hparams.scale = 1"),
+        (lambda module: module.gain.mul_(2), "self.gain, which"),
+        (lambda module: setattr(module, "shift", torch.ones(3)), "self.shift, which"),
     ],
 )
 def test_a_setting_that_was_compiled_in_may_not_change(change, text, tmp_path):
@@ -137,21 +139,26 @@ def test_a_setting_that_was_compiled_in_may_not_change(change, text, tmp_path):
         on_train_epoch_end = change
 
         def forward(self, x):
-            return super().forward(x) * self.hparams.scale
+            return super().forward(x) * self.hparams.scale * self.gain + self.shift
 
     module = Annealed(0.1)
-    module.hparams.scale = 1
+    module.hparams.scale, module.shift = 1, torch.zeros(3)
+    module.register_buffer("gain", torch.ones(()))
     with pytest.raises(ik.ConfigError, match=text):
         trainer(tmp_path, emulated()).fit(module, loader(4))
 
 
-def test_a_total_in_an_attribute_is_an_error(tmp_path):
+@pytest.mark.parametrize("name", ["penalty", "tensor", "buffer"])
+def test_a_total_in_an_attribute_is_an_error(name, tmp_path):
     class Counting(Classifier):
         def validation_step(self, batch):
-            self.penalty += self(batch[0]).sum() * 0
+            setattr(self, name, getattr(self, name) + self(batch[0]).sum() * 0)
 
-    with pytest.raises(ik.ModelError, match=r"updates self\.penalty"):
-        trainer(tmp_path, emulated()).validate(Counting(), loader(4))
+    module = Counting()
+    module.tensor = torch.zeros(())
+    module.register_buffer("buffer", torch.zeros(()))
+    with pytest.raises(ik.ModelError, match=rf"updates self\.{name}"):
+        trainer(tmp_path, emulated()).validate(module, loader(4))
 
 
 @pytest.mark.filterwarnings("error::ipu_kit.IpuKitWarning")
@@ -162,16 +169,35 @@ def test_items_and_what_a_step_keeps_are_lightnings(tmp_path):
             self.log("loss", loss.item(), on_epoch=True)
             self.kept.setdefault("losses", []).append(loss.item())
             self.last = self(batch[0]).detach()
+            self.level.lerp_(self.last.mean(), 0.5)
             return loss
 
     def run(strategy):
         module, history = Keeping(), History()
         module.kept = {}
+        module.register_buffer("level", torch.zeros(()))
         trainer(tmp_path, strategy, history).fit(module, loader(7))
         assert [type(loss) for loss in module.kept["losses"]] == [float] * 6
-        return history.lines, module.kept, module.last
+        return history.lines, module.kept, module.last, module.level
 
     torch.testing.assert_close(run(emulated()), run(None), atol=1e-4, rtol=0)
+
+
+@pytest.mark.filterwarnings("error::ipu_kit.IpuKitWarning")
+@pytest.mark.parametrize("options", [{}, {"micro_batch_size": 2}])
+def test_a_sum_over_the_length_of_a_short_batch(options, tmp_path):
+    class Dividing(Classifier):
+        def training_step(self, batch):
+            loss = self(batch[0]).square().sum() / len(batch[0])
+            self.log("zero_at_first", self.current_epoch * loss.item())
+            return loss
+
+    def run(strategy):
+        module, history = Dividing(), History()
+        trainer(tmp_path, strategy, history, gradient_clip_val=None).fit(module, loader(7))
+        return history.lines, module.state_dict()
+
+    torch.testing.assert_close(run(emulated(**options)), run(None), atol=1e-4, rtol=0)
 
 
 def test_unfrozen_parameters_are_trained(tmp_path):
