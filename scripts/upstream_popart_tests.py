@@ -99,9 +99,7 @@ def run_in_child(file: TestFile, args: argparse.Namespace, folder: str) -> None:
     Path(folder, "results.json").write_text(json.dumps(judge.results))
 
 
-def run_file(
-    file: TestFile, args: argparse.Namespace, run: Callable[..., None] = run_in_child
-) -> dict[str, list[str]]:
+def run_file(file: TestFile, args: argparse.Namespace, run: Callable[..., None]) -> dict[str, list[str]]:
     """The files interfere with one another, so each gets a process. Forking saves importing torch again."""
     with tempfile.TemporaryDirectory() as folder:
         child = multiprocessing.get_context("fork").Process(target=run, args=(file, args, folder))
@@ -135,12 +133,10 @@ def print_table(counts: dict[str, Counter[str]]) -> None:
             print("| " + " | ".join(map(str, cells)) + " |")
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+def argument_parser(description: str | None, timeout: float) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("checkout", metavar="CHECKOUT", type=lambda text: Path(text).resolve())
     parser.add_argument("--file", action="append", help="only files whose path contains this; repeatable")
-    parser.add_argument("--skip", action="append", help="not files whose path contains this; repeatable")
-    parser.add_argument("--topic", action="append", help="only topics that contain this; repeatable")
     parser.add_argument("-k", default="", help="only tests that match this pytest expression")
     parser.add_argument("--unlisted", action="store_true", help="run the files that are not in the list")
     parser.add_argument(
@@ -150,31 +146,37 @@ def parse_arguments() -> argparse.Namespace:
         "--wording", action="store_true", help="show both messages where only the wording differs"
     )
     parser.add_argument("--verbose", action="store_true", help="show pytest's output, with tracebacks")
-    parser.add_argument("--timeout", type=float, default=600, help="seconds for each file (default: 600)")
-    args = parser.parse_args()
-    if not (args.checkout / "tests/integration/test_util.py").is_file():
-        parser.error(f"{args.checkout} is not a checkout of graphcore/popart")
-    return args
+    parser.add_argument(
+        "--timeout", type=float, default=timeout, help="seconds for each file (default: %(default)g)"
+    )
+    return parser
 
 
-def main() -> int:
-    args = parse_arguments()
-    files = choose_files(args)
+def run_files(files: list[TestFile], args: argparse.Namespace, run: Callable[..., None]) -> None:
     if not files:
         sys.exit("No test file matches.")
     sys.dont_write_bytecode = True
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    bind_popart()
     shown = {*(OUTCOMES[3:] if args.failures else ()), *(["wording"] if args.wording else ())}
     counts: dict[str, Counter[str]] = {}
     for file in files:
-        for test, (outcome, reason) in run_file(file, args).items():
+        for test, (outcome, reason) in run_file(file, args, run).items():
             counts.setdefault(file.group, Counter())[outcome] += 1
             if outcome in shown:
                 print(f"{outcome}: {Path(file.path).name}::{test}: {reason}", flush=True)
     print_table(counts)
-    return 0
+
+
+def main() -> None:
+    parser = argument_parser(__doc__, timeout=600)
+    parser.add_argument("--skip", action="append", help="not files whose path contains this; repeatable")
+    parser.add_argument("--topic", action="append", help="only topics that contain this; repeatable")
+    args = parser.parse_args()
+    if not (args.checkout / "tests/integration/test_util.py").is_file():
+        parser.error(f"{args.checkout} is not a checkout of graphcore/popart")
+    bind_popart()
+    run_files(choose_files(args), args, run_in_child)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

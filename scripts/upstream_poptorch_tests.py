@@ -15,13 +15,11 @@ import gc
 import importlib
 import json
 import os
-import sys
-from collections import Counter
 from pathlib import Path
 
 import pytest
-from upstream_popart_plugin import OUTCOMES, Judge
-from upstream_popart_tests import TestFile, print_table, run_file
+from upstream_popart_plugin import Judge
+from upstream_popart_tests import TestFile, argument_parser, run_files
 
 from ipu_kit import sdk
 
@@ -61,49 +59,24 @@ def run_in_child(file: TestFile, args: argparse.Namespace, folder: str) -> None:
     Path(folder, "results.json").write_text(json.dumps(judge.results))
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkout", metavar="CHECKOUT", type=lambda text: Path(text).resolve())
-    parser.add_argument("--file", action="append", help="only files whose path contains this; repeatable")
-    parser.add_argument("-k", default="", help="only tests that match this pytest expression")
-    parser.add_argument("--unlisted", action="store_true", help="run the files that are not in the list")
+def main() -> None:
+    parser = argument_parser(__doc__, timeout=1800)
     parser.add_argument(
         "--reduced", action="store_true", help="use the suite's own shorter lists of parameters"
     )
-    parser.add_argument(
-        "--failures", action="store_true", help="give the reason for each test that disagrees"
-    )
-    parser.add_argument("--verbose", action="store_true", help="show pytest's output, with tracebacks")
-    parser.add_argument("--timeout", type=float, default=1800, help="seconds for each file (default: 1800)")
     args = parser.parse_args()
     if not (args.checkout / "tests/helpers.py").is_file():
         parser.error(f"{args.checkout} is not a checkout of graphcore/poptorch")
-    return args
-
-
-def main() -> int:
-    args = parse_arguments()
-    files = choose_files(args)
-    if not files:
-        sys.exit("No test file matches.")
-    sys.dont_write_bytecode = True
     # Without IPUs the suite is run on the IPU Model, which takes any number of them.
-    os.environ.update(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", POPTORCH_IPU_MODEL="1", PYTHONDONTWRITEBYTECODE="1")
-    os.environ["PYTEST_ADDOPTS"] = "-p no:cacheprovider"
+    os.environ["POPTORCH_IPU_MODEL"] = "1"
+    # Some tests start pytest in the checkout.
+    os.environ.update(PYTHONDONTWRITEBYTECODE="1", PYTEST_ADDOPTS="-p no:cacheprovider")
     sdk.emulate(always=True)
     # One file lists this private enum as it is imported, for a test that is out of scope.
     importlib.import_module("poptorch").poptorch_core.TestErrorType = enum.Enum("TestErrorType", "")
-    importlib.import_module("torch._dynamo")  # Each file's first optimizer would import it again.
     gc.freeze()  # The suite collects garbage before each test.
-    counts: dict[str, Counter[str]] = {}
-    for file in files:
-        for test, (outcome, reason) in run_file(file, args, run_in_child).items():
-            counts.setdefault(file.topic, Counter())[outcome] += 1
-            if args.failures and outcome in OUTCOMES[3:]:
-                print(f"{outcome}: {Path(file.path).name}::{test}: {reason}", flush=True)
-    print_table(counts)
-    return 0
+    run_files(choose_files(args), args, run_in_child)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -70,6 +70,11 @@ def unwrapModelIfNecessary(model: torch.nn.Module) -> None:
 rewrapModelIfNecessary = unwrapModelIfNecessary
 
 
+def _widened(tensor: Tensor) -> Tensor:
+    """The negation keeps a half weight in fp16 on the device, though all that reads it is fp32."""
+    return tensor.neg().float().neg() if tensor.dtype == torch.half else tensor
+
+
 class Trace:
     def __init__(self, execution: ExecutionStrategy, training: bool) -> None:
         self.training, self.recorder = training, ACTIVE_RECORDER.get()
@@ -124,7 +129,7 @@ class Trace:
                 self.convolutions += name != "linear"
             if {tensor.dtype for tensor in operands} == {torch.half, torch.float}:
                 # PopTorch casts the weights to the input's type.
-                cast = Tensor.half if operands[0].dtype == torch.half else Tensor.float
+                cast = Tensor.half if operands[0].dtype == torch.half else _widened
                 args, kwargs = map_tensors(cast, (tuple(args), kwargs))
                 result = getattr(torch.nn.functional, name)(*args, **kwargs)
         made = operands[:1] if name == "__setitem__" else list(tensors_in(result))

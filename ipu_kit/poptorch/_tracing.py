@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ipu_kit.capture.findings import Refusal
+from ipu_kit.capture.tensors import patched
 from ipu_kit.capture.trace.interceptor import LISTENER
 from ipu_kit.poptorch._arguments import CompiledInputs, Parameters
 from ipu_kit.poptorch._impl import TRACE, Trace
 from ipu_kit.poptorch._utils import flattenTensorStructure, reconstructTensorStructure
+from ipu_kit.poptorch.ops import fixed_bincount
 from ipu_kit.poptorch.poptorch_core import Error
 from ipu_kit.poptorch.stages import ExecutionStrategy
 
@@ -54,6 +56,8 @@ class _OverwriteContextManager:
 @contextmanager
 def compile_hooks() -> Iterator[None]:
     with ExitStack() as stack:
+        stack.enter_context(patched(torch, bincount=fixed_bincount))
+        stack.enter_context(patched(Tensor, bincount=fixed_bincount))
         for manager in (kind() for kind in _OverwriteContextManager.managers):
             manager.replace()
             stack.callback(manager.restore)

@@ -75,6 +75,16 @@ def dynamic_update(input: Tensor, src: Tensor, dim: int, start: Tensor, size: in
     return input.scatter(dim, positions.reshape(shape).expand_as(src), src)
 
 
+def fixed_bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    """`torch.bincount` as PopTorch compiles it: `minlength` is also the greatest length."""
+    if minlength < 1:
+        raise Error(
+            "In a compiled model torch.bincount needs a minlength, which is the length of its result."
+        )
+    terms = torch.ones_like(input, dtype=torch.long) if weights is None else weights
+    return terms.new_zeros(minlength).scatter_add(0, input.long(), terms)
+
+
 def _check_control_flow(name: str, *inputs: Any) -> None:
     if not all(isinstance(each, list) for each in inputs):
         raise ValueError(f"poptorch.{name} takes its inputs as a list.")

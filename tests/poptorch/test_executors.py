@@ -233,6 +233,21 @@ def test_a_layer_may_detach_its_weights_in_its_state_dict():
     assert_same_state(model.net.state_dict(), reference.state_dict())
 
 
+def test_bincount_has_the_length_that_it_is_given():
+    x, weights = torch.tensor([1, 1, 3]), torch.tensor([0.5, 1, 2])
+    found = infer(lambda x, weights: [x.bincount(minlength=5), torch.bincount(x, weights, 5)], x, weights)
+    torch.testing.assert_close(found, [x.bincount(minlength=5).int(), torch.bincount(x, weights, 5)])
+
+
+@pytest.mark.parametrize(("given", "held"), [(torch.half, torch.float), (torch.float, torch.half)])
+def test_a_layer_computes_in_the_type_of_its_input(given, held):
+    layer, x = nn.Linear(3, 2).to(held), torch.randn(4, 3).to(given)
+    executor = poptorch.inferenceModel(layer)
+    expected = functional.linear(x.float(), layer.weight.float(), layer.bias.float()).to(given)
+    torch.testing.assert_close(executor(x), expected, atol=2e-3 if given == torch.half else 1e-6, rtol=0)
+    assert f"torch.{executor._session._prepared.graph.types['weight'].dtype}" == str(held)
+
+
 def test_an_error_in_forward_keeps_its_class():
     with pytest.raises(KeyError, match="missing"):
         infer(lambda x: {}["missing"], torch.ones(2))
