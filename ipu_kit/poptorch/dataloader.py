@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import pickle
+import weakref
 from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -83,8 +84,9 @@ class DataLoader(data.DataLoader):
             **kwargs,
         )
         if is_async:
+            # In a reference cycle, torch would wait five seconds for each worker as the loader is collected.
             self._accessor = AsynchronousDataAccessor(
-                self, **async_options, rebatched_size=rows if is_rebatched else None
+                weakref.proxy(self), **async_options, rebatched_size=rows if is_rebatched else None
             )
 
     def _warn_of_surprises(self, dataset: Any, num_workers: int, kwargs: dict[str, Any]) -> None:
@@ -115,15 +117,19 @@ class DataLoader(data.DataLoader):
         return (math.floor if self._drops_last else math.ceil)(len(samples) / self._accessor.rebatched_size)
 
     def __iter__(self) -> Any:
-        return self._batches() if self._accessor is None else iter(self._accessor)
+        return self._batches() if self._accessor is None else self._through(self._accessor)
+
+    def _through(self, accessor: AsynchronousDataAccessor) -> Iterator[Any]:
+        """It keeps this loader alive, which the accessor does not."""
+        yield from accessor
 
     def _batches(self) -> Iterator[Any]:
-        batches, count = super().__iter__(), self._batches_to_join
+        batches, count, drops_last = super().__iter__(), self._batches_to_join, self._drops_last
         if count == 1:
             return batches
         remaining = (batch for batch in batches)  # torch's iterator must not be asked again at its end
         groups: Iterator[list[Any]] = iter(lambda: list(itertools.islice(remaining, count)), [])
-        return (_joined(group) for group in groups if len(group) == count or not self._drops_last)
+        return (_joined(group) for group in groups if len(group) == count or not drops_last)
 
 
 class _ProcessShare:
@@ -186,12 +192,13 @@ class AsynchronousDataAccessor:
             sent = (dataset.dataset, dataset.collate_fn) if isinstance(dataset, data.DataLoader) else dataset
             pickle.Pickler(SimpleNamespace(write=len), protocol=4).dump(sent)
         self._dataset, self.rebatched_size = dataset, rebatched_size
-        self._epoch: Iterator[Any] = self._batches()
         try:
+            self._epoch: Iterator[Any] = self._batches()
             first = next(self._epoch)
         except StopIteration:
             raise Error("The asynchronous loader's data set has no batch.") from None
         except Exception as error:
+            self.terminate()
             raise Error(f"The asynchronous loader cannot load its first batch: {error}") from error
         if not all(isinstance(item, torch.Tensor) for item in (children(first) or {0: first}).values()):
             raise Error(
@@ -207,14 +214,16 @@ class AsynchronousDataAccessor:
         else:
             batches = source._batches() if isinstance(source, DataLoader) else iter(source)
         if self.rebatched_size:
-            yield from _rebatched(batches, self.rebatched_size, getattr(source, "_drops_last", True))
-        else:
-            yield from batches
+            return _rebatched(batches, self.rebatched_size, getattr(source, "_drops_last", True))
+        return (
+            batch for batch in batches
+        )  # which stays at its end, where a persistent iterator would start again
 
     def terminate(self) -> None:
         self._epoch, self._is_fresh = iter(()), False
-        if isinstance(self._dataset, data.DataLoader):
-            self._dataset._iterator = None  # which ends its persistent workers
+        if (persistent := getattr(self._dataset, "_iterator", None)) is not None:
+            persistent._shutdown_workers()
+            self._dataset._iterator = None
 
     def __len__(self) -> int:
         batches = len(self._dataset)
