@@ -25,6 +25,7 @@ def check(function, **options):
     [
         (lambda x: torch.nan_to_num(x), "nan_to_num"),
         (lambda x: x.tril(), "tril"),
+        (lambda x: functional.interpolate(x[None], scale_factor=2, mode="linear"), "upsample_linear1d"),
         (lambda x: x.fix().exp2(), "exp2"),
         (lambda x: x.cummax(0).values, "cummax"),
         (lambda x: [x[0].lerp_(x[1], 0.5), x][1], "lerp"),
