@@ -44,7 +44,8 @@ def find(name: str) -> SdkModule:
         return SdkModule("missing", None, f"`{name}` is ipu_kit's emulation here, not the SDK's", _ENABLE_SDK)
     module = sys.modules.get(name)
     if module is None:
-        if importlib.util.find_spec(name) is None:
+        found = importlib.util.find_spec(name)
+        if found is None or found.origin is None:  # A mere folder of that name, such as a checkout, has none.
             reason = f"the Poplar SDK's `{name}` module is not installed"
             return SdkModule("missing", None, reason, _ENABLE_SDK)
         if name in _failed_imports:

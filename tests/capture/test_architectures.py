@@ -1,5 +1,8 @@
 import pytest
+import torch
 from support import zoo
+from support.small_models import Forward
+from torch import nn
 
 
 @pytest.mark.parametrize("name", zoo.PLAIN)
@@ -25,3 +28,10 @@ def test_pretrained_model_matches_eager(name):
     loader, cuts = PRETRAINED[name]
     load = getattr(pytest.importorskip("transformers"), loader).from_pretrained
     zoo.Case(lambda: load(name), lambda rows: zoo.tokens(rows, vocabulary=20000), cuts).check(in_fp64=True)
+
+
+def test_a_transposed_gelu_has_the_right_gradient():
+    def build():
+        return Forward(lambda m, x: nn.functional.gelu(m.linear(x)).transpose(1, 2), linear=nn.Linear(4, 8))
+
+    zoo.Case(build, lambda rows: (torch.randn(rows, 16, 4),)).check()

@@ -1,6 +1,7 @@
 """Small random models of real architectures, and their comparison with eager PyTorch."""
 
 import copy
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Callable
 
@@ -11,6 +12,7 @@ from torch import nn
 
 from ipu_kit.capture.module.outputs import named_outputs
 
+OLD_TORCH = torch.__version__ < "2.1"
 ACCUMULATION = 5  # enough for three pipeline stages
 
 
@@ -124,8 +126,10 @@ def _with_gradients(reference, inputs, loss, options):
     if not reference.training:
         reference.train()
     batches = _micro_batches(inputs, options)
-    for batch in batches:
-        (loss(_call(reference, batch), torch.ones(1)) / len(batches)).backward()
+    # In torch 2.0, oneDNN's GELU gives a wrong gradient if its result is transposed, as Whisper's is.
+    with torch.backends.mkldnn.flags(enabled=False) if OLD_TORCH else nullcontext():
+        for batch in batches:
+            (loss(_call(reference, batch), torch.ones(1)) / len(batches)).backward()
     return reference
 
 
@@ -292,9 +296,9 @@ PLAIN = {
 }
 
 
-def from_config(name, **settings):
+def from_config(name, since=None, **settings):
     def build():
-        model_class = getattr(pytest.importorskip("transformers"), name, None)
+        model_class = getattr(pytest.importorskip("transformers", minversion=since), name, None)
         if model_class is None:
             pytest.skip(f"this transformers has no {name}")
         return model_class(model_class.config_class(**settings))
@@ -338,7 +342,10 @@ TRANSFORMERS = {
     "mistral": Case(
         from_config("MistralForSequenceClassification", **DECODER, sliding_window=3), tokens, {"score": 1}
     ),
-    "mixtral": Case(from_config("MixtralModel", **DECODER, num_local_experts=4), tokens, {"layers.1": 1}),
+    # Earlier releases pick each expert's tokens with `nonzero`.
+    "mixtral": Case(
+        from_config("MixtralModel", since="5", **DECODER, num_local_experts=4), tokens, {"layers.1": 1}
+    ),
     "qwen3_next": Case(
         from_config(
             "Qwen3NextForCausalLM",

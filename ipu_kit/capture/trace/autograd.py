@@ -5,13 +5,14 @@ from __future__ import annotations
 import inspect
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx, _SingleLevelFunction
 
+from ipu_kit.capture.module.generators import preserved_generators
 from ipu_kit.capture.tensors import map_leaves, map_tensors, patched, tensors_in
 from ipu_kit.capture.trace.interceptor import Interceptor
 from ipu_kit.capture.trace.tape import Tape, Value, ValueType
@@ -22,6 +23,10 @@ _LOST_BACKWARD_FIX = (
 )
 # Noise to add to the inputs, and the size of the incoming gradient. Large ones expose masking and clipping.
 _PROBES = ((0.0, 1.0), (1.0, 1e-4), (30.0, 1e6))
+
+
+class _OnlyForExport(Exception):
+    """A `symbolic` that needs the exporter's helpers to restate its forward, as DeBERTa's do. The forward will do."""
 
 
 @contextmanager
@@ -35,9 +40,13 @@ def captured_functions(interceptor: Interceptor) -> Iterator[None]:
         if function.__name__ == "CheckpointFunction":  # torch.utils.checkpoint, which changes no result
             return args[0](*args[2:])
         if hasattr(function, "symbolic"):
-            return interceptor.float_types.call(
-                function, args, {}, lambda _function, args, _: _custom_operator(interceptor, function, args)
-            )
+            with suppress(_OnlyForExport):
+                return interceptor.float_types.call(
+                    function,
+                    args,
+                    {},
+                    lambda _function, args, _: _custom_operator(interceptor, function, args),
+                )
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(args)):
             _check_backward(interceptor, function, args)
         return _forward(function, *args, **kwargs)
@@ -83,7 +92,9 @@ def _gradients_agree(function: Any, args: Sequence[Any], noise: float, scale: fl
     leaves = [tensor for tensor in tensors_in(args) if tensor.requires_grad]
     gradients = []
     for run in (_stock_apply, _forward):
-        outputs = [x for x in tensors_in(run(function, *map_tensors(Tensor.clone, args))) if x.requires_grad]
+        with preserved_generators():  # so that a dropout draws the same mask in both
+            results = run(function, *map_tensors(Tensor.clone, args))
+        outputs = [x for x in tensors_in(results) if x.requires_grad]
         incoming = [scale * torch.arange(1, x.numel() + 1).sin().reshape(x.shape) for x in outputs]
         gradients.append(torch.autograd.grad(outputs, leaves, incoming))
     return all(
@@ -114,6 +125,9 @@ def _call_symbolic(tape: Tape, function: Any, arguments: list[Any], results: lis
         if len(values) < len(results) or not all(isinstance(item, Value) for item in values[: len(results)]):
             raise TypeError(f"it must return a result of g.op for each of forward's {len(results)} tensors")
     except Exception as error:  # the user's code, which may fail in any way
+        code = getattr(inspect.unwrap(function.symbolic), "__code__", None)
+        if code and "symbolic_" in str(code.co_names) and "::" not in str(code.co_consts):
+            raise _OnlyForExport from error
         message = f"{function.__name__}.symbolic fails: {str(error).strip().rstrip('.')}."
         fix = "Build its result with `g.op` alone. An input's shape is `x.type().sizes()`."
         tape.refuse(results, [item for item in arguments if isinstance(item, Value)], message, fix)

@@ -40,6 +40,8 @@ def pick(survey: Survey, node: Node) -> Form | None:
         return _finite_nll if takes_logs and _may_be_infinite(survey, node.inputs[0]) else None
     if node.op not in ("Clip", "Max", "Min", "Relu", "Where") or not survey.is_differentiated(node):
         return None
+    if node.op == "Where" and _spares_every_softmax_row(survey, node):
+        return None
     operands = node.inputs[node.op == "Where" :]
     # A fill that comes from the data may well be zero.
     fills = [survey.uniform(name) or 0.0 for name in operands if name and name not in survey.with_gradient]
@@ -48,6 +50,17 @@ def pick(survey: Survey, node: Node) -> Form | None:
     ):
         return None
     return functools.partial(_selecting, survey)
+
+
+def _spares_every_softmax_row(survey: Survey, node: Node) -> bool:
+    """Whether a constant mask goes straight into softmaxes, and leaves something in each of their rows."""
+    mask, shape = survey.graph.constants.get(node.inputs[0]), survey.graph.types[node.outputs[0]].shape
+    readers = survey.consumers[node.outputs[0]]
+    if mask is None or not shape or any(reader.op not in ops.SOFTMAXES for reader in readers):
+        return False
+    kept = mask if node.inputs[1] in survey.with_gradient else ~mask
+    on_last_axis = all(reader.attrs.get("axis", 1) % len(shape) == len(shape) - 1 for reader in readers)
+    return on_last_axis and bool(np.atleast_1d(kept).any(-1).all())
 
 
 def _finite_nll(node: Node, logs: Value, labels: Value) -> list[Value]:

@@ -19,6 +19,14 @@ from ipu_kit.emulator.engine.storage_types import storage_dtype
 Map = Callable[[Tensor], Tensor]
 
 
+def _gelu(x: Tensor) -> Tensor:
+    """In old releases of torch, the backward pass reads past a gradient whose layout differs from the input's."""
+    y = functional.gelu(x.contiguous())
+    if y.requires_grad:
+        y.register_hook(Tensor.contiguous)
+    return y
+
+
 def _round_away_from_zero(x: Tensor) -> Tensor:
     """Poplar's rounding. ONNX asks for ties to even, which PopART offers as NearbyInt."""
     whole = x.trunc()
@@ -33,7 +41,7 @@ _FLOAT_MAPS: dict[str, Map] = {
     "Exp": torch.exp,
     "Expm1": torch.expm1,
     "Gelu": partial(functional.gelu, approximate="tanh"),
-    "GeluErf": functional.gelu,
+    "GeluErf": _gelu if torch.__version__ < "2.2" else functional.gelu,
     "Log": torch.log,
     "Log1p": torch.log1p,
     "NearbyInt": torch.round,
