@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import logging
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from ipu_kit.job.data.order import Position, RowOrder
 from ipu_kit.job.schema import Job
 from ipu_kit.job.workload import Build
 from ipu_kit.session.checkpoint import read_meta
+from ipu_kit.strategy.step import StepShape
 
 _log = logging.getLogger(__name__)
 
@@ -80,7 +80,8 @@ def saved_job(extra: Mapping[str, Any]) -> dict[str, Any]:
 
 def _row_order(job: Job, build: Build) -> RowOrder:
     launch, factors = current_launch(), settings.batch_factors(build.strategy)
-    rows, batch = build.split.rows, math.prod(factors.values())
+    step = replace(StepShape.of(build.strategy), replicas=factors["replicated_graph_count"])
+    rows, batch = build.split.rows, step.rows_per_update * launch.world_size
     if rows < batch:
         raise ConfigError(
             f"{build.split.key} has {rows} rows, but one update takes {batch} "

@@ -87,3 +87,33 @@ def test_allocated_bytes_are_in_device_types():
         {"weights": 2 * size, "gradients": 2 * size, "optimizer_state": 8 * size + 4} for size in (12, 8)
     ]
     assert popart.allocated_bytes(sharded) == expected
+
+
+def test_a_loss_that_is_not_anchored_needs_nothing_restored():
+    """PopART's compiler drops the last Sum, which would else need its first term recomputed in a second stage."""
+    builder, terms = popart.Builder(opsets={"ai.onnx": 11, "ai.graphcore": 1}), []
+    x = builder.addInputTensor(popart.TensorInfo("FLOAT", [2, 2]), "x")
+    for stage in range(2):
+        with builder.pipelineStage(stage), builder.virtualGraph(stage):
+            weight = builder.addInitializedInputTensor(np.ones((2, 2), np.float32), f"w{stage}")
+            terms.append(builder.aiOnnx.reducemean([builder.aiOnnx.matmul([x, weight])], keepdims=0))
+            x = builder.aiOnnx.add([x, x])
+    with builder.pipelineStage(2), builder.virtualGraph(0):
+        loss = builder.aiOnnx.sum(terms)
+    options = popart.SessionOptions()
+    options.virtualGraphMode, options.enablePipelining = popart.VirtualGraphMode.Manual, True
+    options.enableGradientAccumulation, options.accumulationFactor = True, 8
+    options.autoRecomputation = popart.RecomputationType.Pipeline
+    built = popart.TrainingSession(
+        fnModel=builder.getModelProto(),
+        dataFlow=popart.DataFlow(1, terms),
+        loss=loss,
+        optimizer=popart.ConstSGD(0.1),
+        deviceInfo=popart.DeviceManager().acquireAvailableDevice(2),
+        userOptions=options,
+    )
+    built.prepareDevice()
+    built.weightsFromHost()
+    anchors = built.initAnchorArrays()
+    built.run(popart.PyStepIO({"x": np.ones((8, 2, 2), np.float32)}, anchors))
+    np.testing.assert_array_equal([anchors[term] for term in terms], [[2] * 8, [4] * 8])

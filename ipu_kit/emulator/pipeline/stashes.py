@@ -27,7 +27,9 @@ class _Stashing:
         for operator in operators:
             for name in operator.reads:
                 self.readers[name].append(operator)
-        self.last = max(operator.stage for operator in operators if operator.kind is Kind.FORWARD)
+        self.last = max(
+            (operator.stage for operator in operators if operator.kind is Kind.FORWARD), default=0
+        )
         copied = [name for operator in operators if operator.kind is Kind.COPY for name in operator.writes]
         self.arriving = {*graph.streams, STREAMED_SEED, *copied}
 

@@ -72,7 +72,21 @@ def check_pipeline(
     mode = options.autoRecomputation
     if tracked and mode is not RecomputationType.Pipeline:
         _check_loss_scale_readers(graph, operators)
+    operators = _without_unread_loss(graph, operators)
     return stashed_tensors(graph, [*operators, *insert_copies(operators)], mode)
+
+
+def _without_unread_loss(graph: Graph, operators: list[Operator]) -> list[Operator]:
+    """Unless it is anchored, PopART does not compute a loss whose gradient needs nothing of it."""
+    pending = [graph.loss]
+    while pending:
+        name = pending.pop()
+        needed = {*graph.anchors, *(each for operator in operators for each in operator.reads)}
+        producer = next((each for each in operators if name in each.writes), None)
+        if producer is not None and needed.isdisjoint(producer.writes):
+            operators = [each for each in operators if each is not producer]
+            pending += producer.reads
+    return operators
 
 
 def _check_order(graph: Graph, stages: dict[Node, int], error: type[Exception]) -> None:
