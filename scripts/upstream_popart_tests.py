@@ -79,24 +79,24 @@ def choose_files(args: argparse.Namespace) -> list[TestFile]:
     ]
 
 
-def run_in_child(file: TestFile, args: argparse.Namespace, folder: str) -> None:
+def run_pytest(file: TestFile, args: argparse.Namespace, folder: str, judge: Judge, extra: list[str]) -> None:
+    """In a child process, whose results go into `folder`."""
     os.chdir(folder)
     if not args.verbose:
         with open(os.devnull, "w") as sink:
             os.dup2(sink.fileno(), 1)
             os.dup2(sink.fileno(), 2)
-    tests, judge = args.checkout / "tests", Judge(set(file.excluded))
-    sys.path.append(str(tests / "integration"))
-    options = [
-        f"--rootdir={tests}",
-        f"--confcutdir={tests}",
-        f"--device-type={file.target}",
-        f"--basetemp={folder}/tmp",
-    ]
-    quiet = ["-q", "-c", os.devnull, "-p", "no:cacheprovider", "--disable-warnings"]
-    detail = ["--tb=short"] if args.verbose else ["--tb=no", "--assert=plain"]
-    pytest.main([str(args.checkout / file.path), "-k", args.k, *options, *quiet, *detail], plugins=[judge])
+    tests = args.checkout / "tests"
+    options = [f"--rootdir={tests}", f"--confcutdir={tests}", f"--basetemp={folder}/tmp", "-k", args.k]
+    options += ["-q", "-c", os.devnull, "-p", "no:cacheprovider", "--disable-warnings"]
+    options += ["--tb=short"] if args.verbose else ["--tb=no", "--assert=plain"]
+    pytest.main([str(args.checkout / file.path), *options, *extra], plugins=[judge])
     Path(folder, "results.json").write_text(json.dumps(judge.results))
+
+
+def run_in_child(file: TestFile, args: argparse.Namespace, folder: str) -> None:
+    sys.path.append(str(args.checkout / "tests" / "integration"))
+    run_pytest(file, args, folder, Judge(set(file.excluded)), [f"--device-type={file.target}"])
 
 
 def run_file(file: TestFile, args: argparse.Namespace, run: Callable[..., None]) -> dict[str, list[str]]:

@@ -13,13 +13,11 @@ import csv
 import enum
 import gc
 import importlib
-import json
 import os
 from pathlib import Path
 
-import pytest
 from upstream_popart_plugin import Judge
-from upstream_popart_tests import TestFile, argument_parser, run_files
+from upstream_popart_tests import TestFile, argument_parser, run_files, run_pytest
 
 from ipu_kit import sdk
 
@@ -45,18 +43,8 @@ def choose_files(args: argparse.Namespace) -> list[TestFile]:
 def run_in_child(file: TestFile, args: argparse.Namespace, folder: str) -> None:
     import poptorch
 
-    os.chdir(folder)
-    if not args.verbose:
-        with open(os.devnull, "w") as sink:
-            os.dup2(sink.fileno(), 1)
-            os.dup2(sink.fileno(), 2)
-    tests, judge = args.checkout / "tests", Judge(set(file.excluded), poptorch.NotEmulatedError)
-    options = [f"--rootdir={tests}", f"--confcutdir={tests}", f"--basetemp={folder}/tmp", "-k", args.k]
-    options += ["-q", "-c", os.devnull, "-p", "no:cacheprovider", "--disable-warnings"]
-    options += ["--tb=short"] if args.verbose else ["--tb=no", "--assert=plain"]
-    options += ["--reduced-testing"] * args.reduced
-    pytest.main([str(args.checkout / file.path), *options], plugins=[judge])
-    Path(folder, "results.json").write_text(json.dumps(judge.results))
+    judge = Judge(set(file.excluded), poptorch.NotEmulatedError)
+    run_pytest(file, args, folder, judge, ["--reduced-testing"] * args.reduced)
 
 
 def main() -> None:
