@@ -211,8 +211,7 @@ def fit_to_example(graph: Graph, example: Example | None, micro_batch_size: int 
     if len(given) == len(names):
         return graph
     missing = [port for port in graph.inputs if port.name not in given]
-    unknown = {port.tensor for port in missing}
-    unknown.update(name for node in replace(graph, inputs=missing).data_nodes() for name in node.outputs)
+    unknown = graph.downstream(port.tensor for port in missing)
     outputs = [port for port in graph.outputs if port.tensor not in unknown]
     if graph.training or all(port.is_internal for port in outputs):
         raise ModelError(f"The bundle also needs the input {', '.join(port.name for port in missing)}.")

@@ -202,7 +202,7 @@ def _fits(dims: Sequence[int | str], shape: Sequence[Any], symbols: dict[str, in
 
 def _set_weight_roles(graph: Graph) -> None:
     """Settings such as Resize's scales become constants, and statistics become buffers."""
-    streamed = {port.tensor for port in graph.inputs}.union(*(node.outputs for node in graph.data_nodes()))
+    streamed = graph.downstream(port.tensor for port in graph.inputs)
     settings: set[str] = set()
     buffers: set[str] = set()
     for node in reversed(graph.nodes):

@@ -47,10 +47,7 @@ def first_readers(graph: Graph, data_nodes: list[Node]) -> dict[Node, Node]:
     for variable, update in updates(graph).items():
         if update in data_nodes:
             continue
-        sources = {variable, update.inputs[1]}
-        for node in reversed(graph.nodes):
-            if not sources.isdisjoint(node.outputs):
-                sources.update(node.inputs)
+        sources = graph.upstream([variable, update.inputs[1]])
         related = graph.downstream(sources & graph.weights.keys())
         if reader := next((node for node in data_nodes if not related.isdisjoint(node.inputs)), None):
             found[update] = reader

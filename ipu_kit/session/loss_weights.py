@@ -12,8 +12,7 @@ from ipu_kit.prepare.prepared import Prepared
 
 class LossWeights:
     def __init__(self, prepared: Prepared, launch: Launch) -> None:
-        self._step, self._types = prepared.step, prepared.graph.types
-        self._launch = launch if prepared.graph.training else None
+        self._step, self._types, self._launch = prepared.step, prepared.graph.types, launch
         self._weighed = weighed_means(prepared.lowered)
         may_warn = (
             prepared.graph.training
@@ -47,7 +46,7 @@ class LossWeights:
 
     def _weights(self, mean: Mean, streams: Arrays) -> np.ndarray:
         totals = self._totals(mean, streams)
-        everyones = self._launch.all_gather(totals.sum(1)) if self._launch else [totals.sum(1)]
+        everyones = self._launch.all_gather(totals.sum(1))
         count = totals.shape[1] * len(everyones)
         return np.array(
             [

@@ -70,6 +70,11 @@ class DeviceStep:
             for name, rank in self._ranks.items()
         }
 
+    @property
+    def _micro_batches(self) -> int:
+        """In one call of the session."""
+        return self.session.samples_per_step // self._size
+
     def _forward(self, batch: Any, numbers: Tensors, mask: Tensor, weight: Tensor) -> Tensors:
         with _forward_replaced(self._module, None):
             results, self.record = self._step(batch, {name: each[0] for name, each in numbers.items()}, mask)
@@ -79,7 +84,7 @@ class DeviceStep:
 
     def update(self, batches: Sequence[Batch], capacity: int) -> tuple[list[Tensors], Tensors]:
         """One update of up to `capacity` batches: each one's results, and all that the session returned."""
-        count = self.session.samples_per_step // self._size
+        count = self._micro_batches
         cuts = [self._cut(batch) for batch in batches]
         if any(len(cut) > count // capacity for cut in cuts) or len(batches) > capacity:
             raise self._too_many_rows(batches, capacity)
@@ -97,7 +102,7 @@ class DeviceStep:
         return joined, returned
 
     def infer(self, batch: Batch) -> Tensors:
-        cut, count = self._cut(batch), self.session.samples_per_step // self._size
+        cut, count = self._cut(batch), self._micro_batches
         terms, parts = self._terms(batch, cut), []
         for start in range(0, len(cut), count):
             chosen = cut[start : start + count]
@@ -148,7 +153,7 @@ class DeviceStep:
 
     def _run(self, cut: list[_MicroBatch], weights: list[float]) -> Tensors:
         """Copies of the first micro-batch, which count for nothing, fill the step."""
-        spare = self.session.samples_per_step // self._size - len(cut)
+        spare = self._micro_batches - len(cut)
         filled_up = [*cut, *cut[:1] * spare]
         inputs = {name: torch.cat([part.inputs[name] for part in filled_up]) for name in cut[0].inputs}
         if self._weighs_targets:
@@ -159,7 +164,7 @@ class DeviceStep:
 
     def _parts(self, returned: Tensors) -> list[Tensors]:
         """The step's results for each micro-batch."""
-        count = self.session.samples_per_step // self._size
+        count = self._micro_batches
         columns = {
             name: returned[_RESULT + name].chunk(count) if axis == 0 else returned[_RESULT + name].unbind()
             for name, axis in self._axes.items()

@@ -42,11 +42,7 @@ class Survey:
     @cached_property
     def reaching_loss(self) -> set[str]:
         """The tensors that the loss depends on in any way, through a Detach or an index too."""
-        reached = {self.graph.loss or ""}
-        for node in reversed(self.graph.nodes):
-            if not reached.isdisjoint(filter(None, node.outputs)):
-                reached.update(node.inputs)
-        return reached - {""}
+        return self.graph.upstream([self.graph.loss]) if self.graph.loss else set()
 
     def is_differentiated(self, node: Node) -> bool:
         return not self.with_gradient.isdisjoint(node.outputs)
