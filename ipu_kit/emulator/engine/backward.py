@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -53,7 +54,12 @@ class WeightGradients:
             if name in sums:
                 sums[name].add_(gradient)
             else:
-                sums[name] = gradient if gradient is stored else gradient.to_dense()
+                sums[name] = gradient if gradient is stored else _dense(gradient)
+
+
+def _dense(sparse: Tensor) -> Tensor:
+    """NumPy takes zeroed pages from the system, whereas torch would write every zero of a large table."""
+    return torch.from_numpy(np.zeros(sparse.shape, sparse.values().numpy().dtype)).add_(sparse)
 
 
 def _in_memory_order(tensor: Tensor) -> Tensor:

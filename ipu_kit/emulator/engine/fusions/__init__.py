@@ -16,6 +16,7 @@ _FOR_SPEED: list[Rule] = [
     convolution.absorb_batch_norm,
     convolution.pack,
     pooling.from_comparisons,
+    pooling.before_relu,
     linear.absorb_activation,
     linear.pack,
 ]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from ipu_kit.emulator.engine.definition import Call, Kernel, Stacking, fused_op
-from ipu_kit.emulator.engine.fusions.rewriter import Rewriter, fused
+from ipu_kit.emulator.engine.fusions.rewriter import Rewriter, fused, private_name
 from ipu_kit.emulator.engine.model import Node
 from ipu_kit.emulator.engine.ops.pooling import MAX_POOLS
 
@@ -49,6 +50,18 @@ def from_comparisons(rewriter: Rewriter, node: Node) -> list[Node] | None:
     kernel[index] += shift
     strides[index] *= first.step
     return [fused("FirstMaxPool", node, [source], kernel=kernel, strides=strides, result=result)]
+
+
+def before_relu(rewriter: Rewriter, node: Node) -> list[Node] | None:
+    """The two commute, and after the pool there are fewer elements."""
+    relu = rewriter.private_producer(node.inputs[0], "Relu") if node.op == "FirstMaxPool" else None
+    if relu is None:
+        return None
+    pooled = private_name(node, "pooled")
+    return [
+        replace(node, inputs=relu.inputs, outputs=(pooled,)),
+        replace(relu, inputs=(pooled,), outputs=node.outputs),
+    ]
 
 
 def _takes_the_larger(rewriter: Rewriter, condition: str, second: str, first: str) -> bool:
