@@ -61,6 +61,7 @@ SIGNATURES = {
         for name in (
             "run",
             "predict",
+            "count_targets",
             "count_terms",
             "state_dict",
             "reset_state",

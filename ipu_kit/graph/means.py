@@ -89,8 +89,8 @@ def mean_behind(graph: Graph, tensor: str) -> Mean | None:
     return mean if mean and mean.is_countable else None
 
 
-def means_in_loss(graph: Graph) -> list[Mean]:
-    """Those of which the loss is a weighted sum."""
+def means_in(graph: Graph, tensor: str | None) -> list[Mean]:
+    """Those of which `tensor` is a weighted sum."""
     producers, found = graph.producers(), {}
 
     def visit(name: str) -> None:
@@ -102,13 +102,13 @@ def means_in_loss(graph: Graph) -> list[Mean]:
             for term in _linear_inputs(graph, node):
                 visit(term)
 
-    visit(graph.loss or "")
+    visit(tensor or "")
     return [mean for mean in found.values() if mean]
 
 
 def weigh_means(graph: Graph) -> Graph:
     """Multiply each mean in the loss by a number that the host streams with the micro-batch."""
-    means = {mean.node: mean for mean in means_in_loss(graph)}
+    means = {mean.node: mean for mean in means_in(graph, graph.loss)}
     emitter = Emitter(graph)
     for node in graph.nodes:
         if node not in means:

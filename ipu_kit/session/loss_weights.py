@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ipu_kit.errors import warn
-from ipu_kit.graph.means import Arrays, Mean, means_in_loss, weighed_means
+from ipu_kit.graph.means import Arrays, Mean, means_in, weighed_means
 from ipu_kit.host.launch import Launch
 from ipu_kit.prepare.prepared import Prepared
 
@@ -19,7 +19,7 @@ class LossWeights:
             and prepared.step.micro_batches_per_update > 1
             and not {"loss_normalization", "gradient_reduction"} & prepared.strategy.to_dict().keys()
         )
-        means = means_in_loss(prepared.lowered) if may_warn else ()
+        means = means_in(prepared.lowered, prepared.lowered.loss) if may_warn else ()
         self._watched = [mean for mean in means if mean.is_countable]
 
     def streams(self, streams: Arrays) -> dict[str, np.ndarray]:

@@ -74,6 +74,17 @@ def count_terms(batching: Batching, arrays: Arrays) -> dict[str, float]:
     return {name: int(total) if total.is_integer() else total for name, total in totals.items()}
 
 
+def count_targets(batching: Batching, arrays: Arrays) -> dict[str, list[float]]:
+    sums = [output for output in batching.outputs_for(arrays) if output.parts]
+    if not sums:
+        return {}
+    micro_batches = _fill(batching, arrays, sums)
+    return {
+        output.port.name: [float(sum(_terms(mean, micro_batches, arrays))) for mean in output.parts]
+        for output in sums
+    }
+
+
 def _terms(mean: Mean | None, micro_batches: _MicroBatches, arrays: Arrays) -> Iterator[float]:
     """What an output with no batch axis is the mean over in each micro-batch: rows, or the targets that count."""
     if mean is None:

@@ -28,7 +28,7 @@ from ipu_kit.session.gradients import observed_gradients
 from ipu_kit.session.guards import GuardCheck
 from ipu_kit.session.loss_weights import LossWeights
 from ipu_kit.session.optimizer_state import OptimizerState
-from ipu_kit.session.predict import count_terms, predict
+from ipu_kit.session.predict import count_targets, count_terms, predict
 from ipu_kit.session.signature import Signature
 from ipu_kit.session.weights import ModelWatch, Weights
 
@@ -191,6 +191,11 @@ class Session:
         """How many rows or labels each of `predict`'s means is over. Weigh by it to join several calls."""
         arrays, _ = self._batching.arrays(inputs, named_inputs)
         return count_terms(self._batching, arrays)
+
+    def count_targets(self, /, *inputs: Any, **named_inputs: Any) -> dict[str, list[float]]:
+        """For each output that adds up means over targets, such as two cross-entropies, each mean's count."""
+        arrays, _ = self._batching.arrays(inputs, named_inputs)
+        return count_targets(self._batching, arrays)
 
     @_locked
     def state_dict(self) -> dict[str, torch.Tensor]:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Callable, Dict, Tuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -56,7 +57,7 @@ class DeviceStep:
         self._over_size: set[str] = set()  # sums that the step divides by len(batch), which counts padding
         self._undecided: set[str] = set()  # those that were zero, where a sum and a mean agree
         self.record: Any = None  # what the step returned beside its results, when it was captured
-        self._compared: set[tuple[bool, ...]] = set()
+        self._compared: set[tuple[object, ...]] = set()
         self._layout = self._arguments(example.data, example.numbers, 1)
         strategy = strategy.copy(
             loss_normalization=strategy.loss_normalization
@@ -180,11 +181,23 @@ class DeviceStep:
             for name in terms:
                 counts = [each.get(_RESULT + name, self._size) for each in counted]
                 terms[name] = counts if any(counts) and set(counts) != {self._size} else rows
-        kind = (len(cut) > 1, cut[-1].rows < self._size, batch.unpadded is not None)
+        kind = (len(cut) > 1, cut[-1].rows < self._size, batch.unpadded is not None, self._uneven(cut, terms))
         if any(kind) and kind not in self._compared:
             self._compared.add(kind)
             self._compare(batch, cut, terms)
         return terms
+
+    def _uneven(self, cut: list[_MicroBatch], terms: dict[str, list[float]]) -> frozenset[str]:
+        """The results with a mean whose targets are not spread as their `terms` are, so no weighing joins them."""
+        if len(cut) == 1:
+            return frozenset()
+        counted = [self.session.count_targets(**part.inputs) for part in cut]
+        return frozenset(
+            name
+            for name, own in terms.items()
+            for counts in zip(*(each.get(_RESULT + name, ()) for each in counted))
+            if not np.allclose(np.multiply(counts, sum(own)), np.multiply(own, sum(counts)))
+        )
 
     def _shares(self, name: str, terms: dict[str, list[float]]) -> list[float]:
         if name in self._over_size:
@@ -212,7 +225,9 @@ class DeviceStep:
             parts = [self._eager(filled(self._layout, part.inputs)) for part in cut]
         steady = [name for name in terms if name in whole and torch.equal(whole[name], again[name])]
 
-        wrong = set()
+        wrong = set(
+            self._uneven(cut, terms)
+        )  # Their values may agree by chance, as at the start of training.
         for name in steady:
             values, expected = torch.stack([part[name].double() for part in parts]), whole[name].double()
             shares = torch.tensor(terms[name]).double() / sum(terms[name])
@@ -231,13 +246,14 @@ class DeviceStep:
             elif not is_sum and is_over_size:
                 self._over_size.add(name)
             elif not is_sum:
-                wrong.add(getattr(self.record, "label", str)(name))
+                wrong.add(name)
             elif name not in self._sums and (len(cut) > 1 or not expected.any()):
                 self._undecided.add(name)
         modules = self._module.modules()
         has_statistics = any(isinstance(each, torch.nn.modules.batchnorm._BatchNorm) for each in modules)
         if wrong or (has_statistics and self._trains and cut[-1].rows < self._size):
-            what = listing(map(repr, sorted(wrong))) if wrong else "the statistics of BatchNorm"
+            labels = sorted(set(map(getattr(self.record, "label", str), wrong)))
+            what = listing(map(repr, labels)) if wrong else "the statistics of BatchNorm"
             causes = {
                 f"cut into micro-batches of {self._size}": len(cut) > 1 and "leave micro_batch_size out",
                 "padded with copies of its rows": cut[-1].rows < self._size and "drop the last batch",

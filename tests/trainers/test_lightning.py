@@ -200,6 +200,43 @@ def test_a_sum_over_the_length_of_a_short_batch(options, tmp_path):
     torch.testing.assert_close(run(emulated(**options)), run(None), atol=1e-4, rtol=0)
 
 
+class TwoMeans(Classifier):
+    def training_step(self, batch):
+        scores = self(batch[0])
+        return nn.functional.cross_entropy(scores, batch[1]) + nn.functional.cross_entropy(-scores, batch[2])
+
+    def validation_step(self, batch):
+        self.log("val_loss", self.training_step(batch))
+
+    def on_validation_epoch_end(self):
+        pass
+
+
+def two_labels(ignored):
+    x, y = rows(11)
+    return DataLoader(TensorDataset(x, y, y.index_fill(0, torch.tensor(ignored), -100)), batch_size=4)
+
+
+@pytest.mark.parametrize(("stage", "name"), [("fit", "loss"), ("validate", "val_loss")])
+def test_cutting_a_later_batch_with_uneven_targets_draws_a_warning(stage, name, tmp_path):
+    module = TwoMeans()
+    for parameter in module.parameters():  # Every row has the same loss, so the values alone show nothing.
+        nn.init.zeros_(parameter)
+    fitter = trainer(tmp_path, emulated(micro_batch_size=2), max_epochs=1)
+    with pytest.warns(ik.IpuKitWarning, match=f"cut into micro-batches of 2, which changes '{name}'"):
+        getattr(fitter, stage)(module, two_labels([4]))
+
+
+@pytest.mark.parametrize(("options", "ignored"), [({}, [4]), ({"micro_batch_size": 2}, [4, 6])])
+def test_two_means_are_exact_where_no_warning_is_drawn(options, ignored, tmp_path):
+    ours, stock = TwoMeans(), TwoMeans()
+    trainer(tmp_path).fit(stock, two_labels(ignored))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ik.IpuKitWarning)
+        trainer(tmp_path, emulated(**options)).fit(ours, two_labels(ignored))
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict(), atol=1e-4, rtol=0)
+
+
 def test_unfrozen_parameters_are_trained(tmp_path):
     class Unfreezing(Classifier):
         def on_train_epoch_start(self):
