@@ -106,6 +106,11 @@ def means_in(graph: Graph, tensor: str | None) -> list[Mean]:
     return [mean for mean in found.values() if mean]
 
 
+def are_proportional(counts: Sequence[float], weights: Sequence[float]) -> bool:
+    """Whether means over `counts` targets, averaged with `weights`, give the mean over all of them."""
+    return np.allclose(np.multiply(counts, sum(weights)), np.multiply(weights, sum(counts)))
+
+
 def weigh_means(graph: Graph) -> Graph:
     """Multiply each mean in the loss by a number that the host streams with the micro-batch."""
     means = {mean.node: mean for mean in means_in(graph, graph.loss)}

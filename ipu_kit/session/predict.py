@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ipu_kit.capture.example import common_rows
-from ipu_kit.errors import ModelError
+from ipu_kit.errors import ModelError, warn
 from ipu_kit.graph import ops
-from ipu_kit.graph.means import Arrays, Mean
+from ipu_kit.graph.means import Arrays, Mean, are_proportional
 from ipu_kit.session.batching import Batching, Output
 
 
@@ -62,6 +62,13 @@ def predict(
         if output.batch_axis is not None:
             return _join_rows(values, output.batch_axis, counts, batching.step.micro_batch_size)
         terms = list(_terms(output.mean, micro_batches, arrays))
+        if not all(
+            are_proportional(list(_terms(part, micro_batches, arrays)), terms) for part in output.parts
+        ):
+            warn(
+                f"{output.port.name!r} is computed from means over unequal numbers of targets, and `predict` "
+                "averages it by rows, so it differs from that of one big batch. Return each mean by itself."
+            )
         return np.asarray(np.average(np.stack(values).astype(np.float64), 0, terms if any(terms) else None))
 
     return [combine(output, collected) for output, collected in zip(outputs, pieces)]

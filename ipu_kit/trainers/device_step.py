@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Callable, Dict, Tuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +15,7 @@ from ipu_kit.capture.module.generators import preserved_generators
 from ipu_kit.capture.module.state import ModelState
 from ipu_kit.capture.nesting import filled, flattened
 from ipu_kit.errors import ConfigError, warn
+from ipu_kit.graph.means import are_proportional
 from ipu_kit.optim.state import listing
 from ipu_kit.strategy import IpuStrategy
 
@@ -196,7 +196,7 @@ class DeviceStep:
             name
             for name, own in terms.items()
             for counts in zip(*(each.get(_RESULT + name, ()) for each in counted))
-            if not np.allclose(np.multiply(counts, sum(own)), np.multiply(own, sum(counts)))
+            if not are_proportional(counts, own)
         )
 
     def _shares(self, name: str, terms: dict[str, list[float]]) -> list[float]:

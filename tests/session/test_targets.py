@@ -112,6 +112,18 @@ def test_predict_is_exact_and_pads_with_ignored_labels_where_it_can(name, calls,
             assert session.count_terms(x, y) == {"loss": (y[:, 1:] >= 0).sum()}
 
 
+def test_predict_warns_where_a_sum_of_means_is_inexact():
+    model = tagger(lambda *arguments: LOSSES["plain"](*arguments) + LOSSES["shifted"](*arguments))
+    x, y = ragged(8)
+    with emulated(micro_batch_size=4).build(model, (x[:4], y[:4])) as session:
+        assert sorted(session.count_targets(x, y)["loss"]) == [(y[:, 1:] >= 0).sum(), (y >= 0).sum()]
+        with pytest.warns(ik.IpuKitWarning, match="'loss' is computed from means over unequal numbers"):
+            session.predict(x, y)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", ik.IpuKitWarning)
+            torch.testing.assert_close(session.predict(x, y.clamp(min=0)), model(x, y.clamp(min=0)))
+
+
 def test_only_the_inputs_of_means_may_be_left_out():
     model = Forward(lambda _, a, b: (a + 1, b + 1))
     session = emulated().build(model, (torch.ones(2), torch.ones(2)))
