@@ -89,7 +89,11 @@ def mean_behind(graph: Graph, tensor: str) -> Mean | None:
     return mean if mean and mean.is_countable else None
 
 
-def means_in(graph: Graph, tensor: str | None) -> list[Mean]:
+def countable_means_in(graph: Graph, tensor: str | None) -> list[Mean]:
+    return [mean for mean in _means_in(graph, tensor) if mean.is_countable]
+
+
+def _means_in(graph: Graph, tensor: str | None) -> list[Mean]:
     """Those of which `tensor` is a weighted sum."""
     producers, found = graph.producers(), {}
 
@@ -113,7 +117,7 @@ def are_proportional(counts: Sequence[float], weights: Sequence[float]) -> bool:
 
 def weigh_means(graph: Graph) -> Graph:
     """Multiply each mean in the loss by a number that the host streams with the micro-batch."""
-    means = {mean.node: mean for mean in means_in(graph, graph.loss)}
+    means = {mean.node: mean for mean in _means_in(graph, graph.loss)}
     emitter = Emitter(graph)
     for node in graph.nodes:
         if node not in means:

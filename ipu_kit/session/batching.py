@@ -19,7 +19,7 @@ from ipu_kit.errors import ModelError, near_matches, raise_problems, warn
 from ipu_kit.graph import ops
 from ipu_kit.graph.batch_axes import batch_axes
 from ipu_kit.graph.ir import WRITTEN_PORT, Graph, Port, TensorType
-from ipu_kit.graph.means import Mean, mean_behind, means_in
+from ipu_kit.graph.means import Mean, countable_means_in, mean_behind
 from ipu_kit.graph.precision import HalfRange
 from ipu_kit.graph.row_masks import mask_streams, masked_outputs
 from ipu_kit.graph.streams import IndexRange, index_ranges
@@ -111,8 +111,7 @@ def _output(
         shape = (step.micro_batches * shape[0], *shape[1:]) if rows_first else (step.micro_batches, *shape)
     before_passes = next((each.tensor for each in lowered.outputs if each.name == port.name), "")
     mean = mean_behind(lowered, before_passes) if axis is None else None
-    added = means_in(lowered, before_passes) if axis is None and mean is None else ()
-    parts = tuple(each for each in added if each.is_countable)
+    parts = tuple(countable_means_in(lowered, before_passes)) if axis is None and mean is None else ()
     return Output(port, graph.types[port.tensor], axis, port.tensor in axes, shape, mean, parts)
 
 

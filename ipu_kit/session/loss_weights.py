@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ipu_kit.errors import warn
-from ipu_kit.graph.means import Arrays, Mean, means_in, weighed_means
+from ipu_kit.graph.means import Arrays, Mean, countable_means_in, weighed_means
 from ipu_kit.host.launch import Launch
 from ipu_kit.prepare.prepared import Prepared
 
@@ -19,8 +19,7 @@ class LossWeights:
             and prepared.step.micro_batches_per_update > 1
             and not {"loss_normalization", "gradient_reduction"} & prepared.strategy.to_dict().keys()
         )
-        means = means_in(prepared.lowered, prepared.lowered.loss) if may_warn else ()
-        self._watched = [mean for mean in means if mean.is_countable]
+        self._watched = countable_means_in(prepared.lowered, prepared.lowered.loss) if may_warn else []
 
     def streams(self, streams: Arrays) -> dict[str, np.ndarray]:
         """What a step takes beside the user's `streams`."""

@@ -63,8 +63,9 @@ class DeviceStep:
             loss_normalization=strategy.loss_normalization
         )  # Its warning does not apply.
         with _forward_replaced(module, self._forward), torch.inference_mode(False):
-            inputs = filled(self._layout, self._cut(example)[0].inputs)
-            self.session = strategy.build(module, inputs, outputs=["*"], **arguments)
+            inputs = self._cut(example)[0].inputs
+            self.session = strategy.build(module, filled(self._layout, inputs), outputs=["*"], **arguments)
+        self._adds_means = any(name.startswith(_RESULT) for name in self.session.count_targets(**inputs))
         # A scalar has no batch axis, although it would fit a micro-batch of one row.
         self._axes = {
             name: self.session.batch_axes[_RESULT + name] if rank else None
@@ -189,7 +190,7 @@ class DeviceStep:
 
     def _uneven(self, cut: list[_MicroBatch], terms: dict[str, list[float]]) -> frozenset[str]:
         """The results with a mean whose targets are not spread as their `terms` are, so no weighing joins them."""
-        if len(cut) == 1:
+        if len(cut) == 1 or not self._adds_means:
             return frozenset()
         counted = [self.session.count_targets(**part.inputs) for part in cut]
         return frozenset(
@@ -225,9 +226,8 @@ class DeviceStep:
             parts = [self._eager(filled(self._layout, part.inputs)) for part in cut]
         steady = [name for name in terms if name in whole and torch.equal(whole[name], again[name])]
 
-        wrong = set(
-            self._uneven(cut, terms)
-        )  # Their values may agree by chance, as at the start of training.
+        # Their values may agree by chance, as at the start of training.
+        wrong = set(self._uneven(cut, terms))
         for name in steady:
             values, expected = torch.stack([part[name].double() for part in parts]), whole[name].double()
             shares = torch.tensor(terms[name]).double() / sum(terms[name])
